@@ -1,0 +1,1 @@
+"""Perplexity on standard slices of text: slice -> windows -> scorer -> result."""

@@ -1,0 +1,202 @@
+"""Perplexity during a Trainer's run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.distributed import _InfiniteBarrier
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..cache import cache_root
+from ..errors import UserError, whole_number
+from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
+from .evaluation import Evaluation, Plan
+from .models import LogitsFn
+from .result import PerplexityResult
+from .scorer import LossFn, Share, evaluating, model_losses
+from .slices import DEFAULT_SLICES
+
+
+class PerplexityCallback(Callback):
+    """Logs `perplexity/<slice>`, which `ModelCheckpoint` and `EarlyStopping` can monitor.
+
+    It runs after each validation and test, or at the end of each epoch if there is no validation.
+    It skips the sanity check. The ranks share the windows, and training goes on exactly as it
+    would without the callback.
+
+    Args:
+        slices: The names of the slices to score.
+        seq_len: The window length. None is the slice's own, or the model's context if shorter.
+            For a model that states no context, the DataModule's `seq_len` stands in.
+        max_windows: Score only each slice's first so many windows.
+        every_n_steps: In `fit`, run after every so many optimizer steps instead.
+        batch_size: Windows in each forward pass, per device. It does not change the result.
+        start_with_bos: Start every window with one unscored BOS, for a model that relies on it.
+        tokenizer: None is the DataModule's.
+        logits_fn: `logits_fn(lightning_module, input_ids)`, for a module whose forward needs more
+            than the ids.
+        cache_dir: None is the DataModule's, else the default cache.
+
+    Attributes:
+        results: The latest result for each slice, by name.
+    """
+
+    def __init__(
+        self,
+        slices: str | Sequence[str] = DEFAULT_SLICES,
+        seq_len: int | None = None,
+        max_windows: int | None = None,
+        *,
+        every_n_steps: int | None = None,
+        batch_size: int = 1,
+        start_with_bos: bool = False,
+        tokenizer: TokenizerLike | None = None,
+        logits_fn: LogitsFn | None = None,
+        cache_dir: str | Path | None = None,
+    ) -> None:
+        self._evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos)
+        self._every_n_steps = (
+            None if every_n_steps is None else whole_number("every_n_steps", every_n_steps)
+        )
+        self._tokenizer = tokenizer
+        self._logits_fn = logits_fn
+        self._cache_dir = cache_dir
+        self._plan: Plan | None = None
+        self._step_before_batch = 0
+        self.results: dict[str, PerplexityResult] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Download and tokenize the slices, once on each node."""
+        self._plan = None
+        if stage == "predict":
+            return
+        # As with prepare_data, the other ranks wait with no timeout.
+        with _InfiniteBarrier():
+            if trainer.local_rank == 0:
+                self._evaluation.prepare(*self._tokenizer_and_cache(_datamodule(trainer)))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Free the windows."""
+        self._plan = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refuse an unfit model before training. In `setup` it may not have been built yet."""
+        self._planned(trainer, pl_module)
+        model_losses(pl_module, self._logits_fn)
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        """Note the step, since under accumulation not every batch moves it."""
+        self._step_before_batch = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        """Run if `every_n_steps` is due."""
+        if self._every_n_steps is None:
+            return
+        interval = min(self._every_n_steps, _dev_batches(trainer) or self._every_n_steps)
+        if trainer.global_step // interval > self._step_before_batch // interval:
+            metrics = self._run(trainer, pl_module)
+            # `log` would drop the values of a step that log_every_n_steps does not divide.
+            pl_module.log_dict(metrics, prog_bar=True, logger=False, on_step=True, on_epoch=False)
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=trainer.global_step - 1)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Run if no validation will."""
+        is_empty = trainer.val_dataloaders is not None and not sum(trainer.num_val_batches)
+        if self._every_n_steps is None and (not trainer.enable_validation or is_empty):
+            self._run_and_log(trainer, pl_module)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Run, except in the sanity check or where `every_n_steps` sets the pace."""
+        goes_by_steps = self._every_n_steps is not None and trainer.state.fn == "fit"
+        if not trainer.sanity_checking and not goes_by_steps:
+            self._run_and_log(trainer, pl_module)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Run."""
+        self._run_and_log(trainer, pl_module)
+
+    def _tokenizer_and_cache(self, datamodule: object) -> tuple[Tokenizer, Path]:
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            tokenizer = getattr(datamodule, "_tokenizer", None)
+        if tokenizer is None:
+            raise UserError(
+                "PerplexityCallback found no tokenizer on the Trainer's DataModule. Pass one, as "
+                'in PerplexityCallback(tokenizer="openai-community/gpt2").'
+            )
+        cache_dir = self._cache_dir or getattr(datamodule, "cache_dir", None)
+        return load_tokenizer(tokenizer), cache_root(cache_dir)
+
+    def _planned(self, trainer: Trainer, pl_module: LightningModule) -> Plan:
+        if self._plan is None:
+            datamodule = _datamodule(trainer)
+            self._plan = self._evaluation.plan(
+                pl_module,
+                *self._tokenizer_and_cache(datamodule),
+                assumed_context=getattr(datamodule, "seq_len", None),
+            )
+        return self._plan
+
+    def _run(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, float]:
+        device = trainer.strategy.root_device
+        with evaluating(pl_module, device):
+            self.results = self._planned(trainer, pl_module).run(
+                _under_strategy(trainer, model_losses(pl_module, self._logits_fn)),
+                device,
+                _share(trainer),
+                max_batches=_dev_batches(trainer),
+                show_progress=trainer.is_global_zero and trainer.progress_bar_callback is not None,
+            )
+        return {f"perplexity/{name}": result.perplexity for name, result in self.results.items()}
+
+    def _run_and_log(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # All ranks hold the same values. Lightning warns unless they are synced, and max is exact.
+        metrics = self._run(trainer, pl_module)
+        pl_module.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")
+
+
+def _datamodule(trainer: Trainer) -> object:
+    return getattr(trainer, "datamodule", None)
+
+
+def _dev_batches(trainer: Trainer) -> int | None:
+    return int(getattr(trainer, "fast_dev_run", 0)) or None
+
+
+def _share(trainer: Trainer) -> Share:
+    """Tensor-parallel peers hold one model between them, so they take the same windows."""
+    replicas = trainer.distributed_sampler_kwargs or {}
+    ranks = replicas.get("num_replicas", 1)
+    peers = trainer.world_size // ranks
+    return Share(
+        replicas.get("rank", 0),
+        ranks,
+        lambda sums: trainer.strategy.reduce(sums, reduce_op="sum") / peers,
+    )
+
+
+def _under_strategy(trainer: Trainer, losses_of: LossFn) -> LossFn:
+    """`losses_of` at the Trainer's precision, inside the wrapper that gathers sharded weights."""
+    strategy, module = trainer.strategy, trainer.lightning_module
+    wrapper = strategy.model
+
+    def losses(inputs: Tensor, targets: Tensor) -> Tensor:
+        with trainer.precision_plugin.forward_context():
+            # DDP's weights are whole, and a pass through it would shift when buffers are synced.
+            if wrapper is None or wrapper is module or isinstance(wrapper, DistributedDataParallel):
+                return losses_of(inputs, targets)
+            # Lightning can redirect the wrapper's forward only to an attribute of the module.
+            vars(module)["_perplexity_losses"] = losses_of
+            try:
+                return strategy._forward_redirection(  # type: ignore[return-value]
+                    wrapper, module, "_perplexity_losses", inputs, targets
+                )
+            finally:
+                del vars(module)["_perplexity_losses"]
+
+    return losses

@@ -1,0 +1,63 @@
+"""Perplexity with no Trainer."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from ..cache import cache_root
+from ..errors import UserError
+from ..tokenization import TokenizerLike, load_tokenizer
+from .evaluation import Evaluation
+from .models import LogitsFn, Model, submodules
+from .result import PerplexityResult
+from .scorer import Share, evaluating, model_losses
+from .slices import DEFAULT_SLICES
+
+
+def evaluate_perplexity(
+    model: Model,
+    tokenizer: TokenizerLike,
+    slices: str | Sequence[str] = DEFAULT_SLICES,
+    seq_len: int | None = None,
+    max_windows: int | None = None,
+    *,
+    batch_size: int = 1,
+    start_with_bos: bool = False,
+    logits_fn: LogitsFn | None = None,
+    device: str | torch.device | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> dict[str, PerplexityResult]:
+    """Score a model in this process, and return a result for each slice by name.
+
+    The model's modes and the random number generators are left as they were.
+
+    Args:
+        model: A Transformers model, a LightningModule around one, or any module or function that
+            maps token ids to logits: bare, in a tuple or as `.logits`.
+        tokenizer: A Hub name, a folder, a `tokenizer.json`, a tokenizer object or "byte".
+        slices: The names of the slices to score.
+        seq_len: The window length. None is the slice's own, or the model's context if shorter.
+        max_windows: Score only each slice's first so many windows.
+        batch_size: Windows in each forward pass. It does not change the result.
+        start_with_bos: Start every window with one unscored BOS, for a model that relies on it.
+        logits_fn: `logits_fn(model, input_ids)`, for a model that needs more than the ids.
+        device: Where the ids go. None is where the model's weights are. The model is not moved.
+        cache_dir: Where tokens are kept. None is `$LM_DATAMODULES_CACHE`, else the user's cache.
+    """
+    if not callable(model):
+        raise UserError(
+            f"model={model!r} cannot be called. Pass a loaded model, such as CausalLM(name)."
+        )
+    evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos)
+    losses_of = model_losses(model, logits_fn)
+    plan = evaluation.plan(model, load_tokenizer(tokenizer), cache_root(cache_dir))
+    device = _device_of(model) if device is None else torch.device(device)
+    with evaluating(model, device):
+        return plan.run(losses_of, device, Share())
+
+
+def _device_of(model: Model) -> torch.device:
+    weights = (weight for part in submodules(model) for weight in part.parameters(recurse=False))
+    # Weights that are offloaded to disk show as "meta".
+    return next((weight.device for weight in weights if not weight.is_meta), torch.device("cpu"))

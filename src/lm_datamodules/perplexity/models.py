@@ -1,0 +1,151 @@
+"""What we need from any kind of model: its logits and its limits."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from ..errors import UserError
+
+Model = Callable[..., Any]
+LogitsFn = Callable[[Any, Tensor], Any]
+
+_USE_LOGITS_FN = "To score it, pass logits_fn=lambda model, input_ids: ..."
+
+
+def submodules(model: Model) -> list[nn.Module]:
+    """The modules of `model`, parents first. A plain function has none."""
+    owner = getattr(model, "__self__", model)
+    return list(owner.modules()) if isinstance(owner, nn.Module) else []
+
+
+def find_transformer(model: Model) -> Any:
+    """The outermost Transformers model in `model`, or None."""
+    return next((part for part in submodules(model) if isinstance(part, PreTrainedModel)), None)
+
+
+def context_length(model: Model) -> int | None:
+    """The most positions that the model takes, if it says."""
+    if (transformer := find_transformer(model)) is None:
+        return None
+    config = transformer.config.get_text_config()
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in limits if limit and limit > 0), None)
+
+
+def embedding_size(model: Model) -> int | None:
+    """The most token ids that the model takes, if that can be seen."""
+    transformer = find_transformer(model)
+    parts = submodules(transformer.get_input_embeddings() if transformer is not None else model)
+    sizes = (part.num_embeddings for part in parts if isinstance(part, nn.Embedding))
+    return max(sizes, default=None)
+
+
+def check_model(model: Model, *, vocab_size: int | None = None, seq_len: int | None = None) -> None:
+    """Refuse a model that is not causal, or is too small for the tokenizer or the window."""
+    if (transformer := find_transformer(model)) is not None:
+        config, kind = transformer.config, type(transformer).__name__
+        sees_ahead = kind.endswith("ForMaskedLM") or (
+            config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+            and not getattr(config, "is_decoder", False)
+        )
+        if sees_ahead or getattr(config, "is_encoder_decoder", False):
+            raise UserError(
+                f"{kind} is a masked or encoder-decoder model: it sees the tokens that it should "
+                "predict. Pass a causal language model, such as GPT-2 or Llama."
+            )
+    if vocab_size and (size := embedding_size(model)) and vocab_size > size:
+        raise UserError(
+            f"The tokenizer has {vocab_size:,} tokens, but the model's embedding has {size:,}. "
+            f"Pass the model's own tokenizer, or give the model vocab_size={vocab_size}."
+        )
+    if seq_len and (context := context_length(model)) and seq_len > context:
+        raise UserError(
+            f"seq_len={seq_len} is longer than the model's context of {context} tokens. "
+            f"Pass seq_len={context} or less."
+        )
+
+
+class Logits:
+    """Calls a model with the arguments that it takes, and returns `[rows, positions, ids]`."""
+
+    def __init__(self, model: Model, logits_fn: LogitsFn | None = None) -> None:
+        self._model = model if logits_fn else _part_with_forward(model)
+        self._logits_fn = logits_fn
+        inner = getattr(self._model, "_orig_mod", self._model)  # torch.compile hides the signature
+        self._name = getattr(inner, "__name__", type(inner).__name__)
+        parameters = inspect.signature(getattr(inner, "forward", inner)).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._keywords = {p.name for p in named}
+        if any(p.kind is p.VAR_KEYWORD for p in parameters) and find_transformer(inner) is not None:
+            self._keywords |= {"attention_mask", "position_ids", "use_cache"}
+        self._ids_by_name = "input_ids" in self._keywords or all(
+            p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters
+        )
+        required = {p.name for p in named[1:] if p.default is p.empty}
+        self._needs_mask = "attention_mask" in required
+        if not logits_fn and (missing := required - {"input_ids", "attention_mask"}):
+            raise UserError(
+                f"{self._name} needs {', '.join(sorted(missing))} besides the token ids. "
+                f"{_USE_LOGITS_FN}"
+            )
+
+    def __call__(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
+        if self._logits_fn:
+            output = self._logits_fn(self._model, input_ids)
+        elif self._ids_by_name:
+            options = self._options(input_ids, attention_mask, position_ids)
+            output = self._model(input_ids=input_ids, **options)
+        else:
+            options = self._options(input_ids, attention_mask, position_ids)
+            output = self._model(input_ids, **options)
+        return self._logits_in(output, input_ids)
+
+    def _options(
+        self, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None
+    ) -> dict[str, Any]:
+        if position_ids is not None and "position_ids" not in self._keywords:
+            raise UserError(
+                f"The batch isolates documents, but {self._name} takes no position_ids. "
+                "Add that argument to its forward, or pass isolate_documents=False."
+            )
+        if attention_mask is None and self._needs_mask:
+            attention_mask = torch.ones_like(input_ids)
+        # Padding is on the right, so a causal model that takes no mask loses nothing.
+        given = {"attention_mask": attention_mask, "position_ids": position_ids, "use_cache": False}
+        return {k: v for k, v in given.items() if v is not None and k in self._keywords}
+
+    def _logits_in(self, output: Any, input_ids: Tensor) -> Tensor:
+        found = getattr(output, "logits", output)
+        if isinstance(found, Mapping):
+            found = found.get("logits")
+        for value in found if isinstance(found, tuple | list) else [found]:
+            if isinstance(value, Tensor) and value.shape[:-1] == input_ids.shape:
+                return value
+        raise UserError(
+            f"{self._name} returned no logits of shape [{len(input_ids)}, {input_ids.shape[1]}, "
+            "vocabulary], bare, in a tuple or as .logits. It needs a language-model head and "
+            f"logits for every position. {_USE_LOGITS_FN}"
+        )
+
+
+def _part_with_forward(model: Model) -> Model:
+    """`model`, or the network inside a LightningModule that defines no forward."""
+    if not isinstance(model, nn.Module):
+        return model
+    stubs = ("LightningModule.forward", "_forward_unimplemented")
+    if getattr(model.forward, "__qualname__", None) not in stubs:
+        return model
+    networks = [child for child in model.children() if next(child.parameters(), None) is not None]
+    if len(networks) != 1:
+        raise UserError(f"{type(model).__name__} has no forward method. {_USE_LOGITS_FN}")
+    return _part_with_forward(networks[0])

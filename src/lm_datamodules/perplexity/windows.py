@@ -1,0 +1,82 @@
+"""Windows: which tokens the model sees together, and which of them are scored."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .metric import IGNORED
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Windows:
+    """Spans of one token array. They may overlap and differ in length.
+
+    Window `i` is `tokens[starts[i]:stops[i]]`, scored from its position `scored_from[i]`, which is
+    at least 1. The model sees at most `seq_len` tokens, so a window may hold one more, as a target
+    only. `bos`, if given, takes the place of every window's first token.
+    """
+
+    tokens: Ints
+    starts: Ints
+    stops: Ints
+    scored_from: Ints
+    seq_len: int
+    bos: int | None = None
+
+    @classmethod
+    def disjoint(cls, tokens: Ints, seq_len: int, bos: int | None = None) -> Self:
+        """All whole windows, end to end. With `bos`, each is BOS and `seq_len - 1` new tokens."""
+        stride = seq_len
+        if bos is not None:
+            # Each window starts one token early, and BOS covers that token.
+            stride -= 1
+            if tokens[:1].tolist() != [bos]:
+                tokens = np.insert(tokens, 0, bos)
+        starts = np.arange(0, len(tokens) - seq_len + 1, stride, dtype=np.int64)
+        return cls(tokens, starts, starts + seq_len, np.ones_like(starts), seq_len, bos)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def first(self, count: int | None) -> Self:
+        """The first `count` windows, or all for None."""
+        return replace(
+            self,
+            starts=self.starts[:count],
+            stops=self.stops[:count],
+            scored_from=self.scored_from[:count],
+        )
+
+    @property
+    def targets(self) -> int:
+        """How many tokens are scored."""
+        return int((self.stops - self.starts - self.scored_from).sum())
+
+    def rows(self, indices: Ints) -> Ints:
+        """The ids of these windows. A short one repeats its last token, to fill the row."""
+        starts, stops = self.starts[indices, None], self.stops[indices, None]
+        ids = self.tokens[np.minimum(starts + np.arange((stops - starts).max()), stops - 1)]
+        if self.bos is not None:
+            ids[:, 0] = self.bos
+        return ids
+
+    def batch(self, indices: Ints) -> tuple[Ints, Ints]:
+        """The model's inputs, and the target of each position or `IGNORED`."""
+        ids = self.rows(indices)
+        predicted = np.arange(1, ids.shape[1] + 1)
+        lengths = self.stops[indices, None] - self.starts[indices, None]
+        scored = (predicted >= self.scored_from[indices, None]) & (predicted < lengths)
+        targets = np.where(scored, np.roll(ids, -1, axis=1), IGNORED)
+        return ids[:, : self.seq_len].copy(), targets[:, : self.seq_len].copy()
+
+    def digest(self) -> str:
+        """16 hex digits of the sha256 of all windows' ids, as little-endian int64."""
+        digest = hashlib.sha256()
+        for index in range(len(self)):
+            digest.update(self.rows(np.array([index])).astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
