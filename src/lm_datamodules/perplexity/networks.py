@@ -15,6 +15,7 @@ from transformers import (
     PretrainedConfig,
     PreTrainedModel,
 )
+from transformers import logging as transformers_logging
 
 from ..errors import UserError, first_line
 from ..reporting import log
@@ -36,14 +37,12 @@ def build_network(model: object, vocab_size: int | None) -> nn.Module:
             f"model={model!r} is not valid. Pass a Hub name, a folder, a Transformers config or "
             "a torch module."
         )
-    transformer, size = find_transformer(network), embedding_size(network)
-    if transformer is not None and vocab_size and size and vocab_size > size:
-        log.info("Growing the model's embedding from %d to %d tokens", size, vocab_size)
-        transformer.resize_token_embeddings(vocab_size)
     # from_pretrained leaves it all in eval mode, and Lightning would train it so. A mix of modes
     # is the user's choice.
     if not any(module.training for module in network.modules()):
         network.train()
+    if vocab_size:
+        _grow_embedding(network, vocab_size)
     return network
 
 
@@ -54,6 +53,20 @@ def plain_config(network: Any) -> dict[str, Any] | None:
     if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(network.config), None) is not type(network):
         return None
     return dict(json.loads(json.dumps(network.config.to_dict(), default=str)))
+
+
+def _grow_embedding(network: nn.Module, vocab_size: int) -> None:
+    transformer, size = find_transformer(network), embedding_size(network)
+    if transformer is None or size is None or size >= vocab_size:
+        return
+    log.info("Growing the model's embedding from %d to %d tokens", size, vocab_size)
+    # Transformers would warn about an argument of this call, which the user cannot reach.
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        transformer.resize_token_embeddings(vocab_size)
+    finally:
+        transformers_logging.set_verbosity(verbosity)
 
 
 def _pretrained(name: str) -> nn.Module:
