@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
@@ -43,6 +43,14 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def write_json(path: Path, value: object) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=1).encode())
+
+
+def read_json(path: Path) -> Any:
+    """The content of a cache file, or None if it is missing or damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
 
 
 @contextmanager

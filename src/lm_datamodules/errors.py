@@ -29,3 +29,10 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def check_flags(owner: object, *names: str) -> None:
+    """The text "false" would count as true."""
+    for name in names:
+        if not isinstance(value := getattr(owner, name), bool):
+            raise UserError(f"{name}={value!r} is not valid. Pass True or False.")

@@ -42,3 +42,7 @@ def format_bytes(count: float) -> str:
 def printable(text: str) -> str:
     """`text` with control codes spelled out, so that none takes effect in a terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Documents from the Hub, local files and in-memory datasets."""

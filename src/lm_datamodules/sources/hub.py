@@ -1,0 +1,205 @@
+"""A dataset repository on the Hugging Face Hub, or a local copy of one, as a source."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..cache import digest_of, read_json, write_json
+from ..errors import MissingFileError, UserError, first_line
+from .base import Block, CutPoints, Part, Source
+from .files import estimate_text_bytes
+from .formats import TextFile, TextOptions, read_file
+from .paths import file_identity, find_files
+
+_LISTING_FORMAT = 1
+
+
+class RepoFile(NamedTuple):
+    name: str
+    size: int
+    content_id: str
+
+
+@dataclass
+class Repository:
+    """Lists files once per commit, and keeps the lists so that a warm start works offline."""
+
+    repo: str
+    cache: Path
+    revision: str | None = None
+
+    def source(
+        self, split: str, config: str | None = None, text_column: str = "text"
+    ) -> "HubSource":
+        splits = self.splits(config)
+        if split not in splits:
+            raise UserError(
+                f'{self.repo} has no "{split}" split (found: {", ".join(splits)}). Check repo= '
+                "and revision=."
+            )
+        label = " ".join(filter(None, (self.repo, config, split)))
+        # On the Hub, a row of a text file is a line.
+        return HubSource(self, splits[split], TextOptions(text_column, separator="\n"), label)
+
+    def splits(self, config: str | None = None) -> dict[str, list[RepoFile]]:
+        """The files of each split, as `datasets` assigns them."""
+        return self._listing(f"config {config}", lambda: self._resolve_splits(config))
+
+    def files(self) -> list[RepoFile]:
+        """Every file, for a repository whose splits are in its file names alone."""
+        return self._listing("all", lambda: {"all": self._list_all()})["all"]
+
+    def fetch(self, name: str) -> Path:
+        if self._folder:
+            return self._folder / name
+        from huggingface_hub import hf_hub_download
+
+        with self._explained():
+            return Path(hf_hub_download(self.repo, name, repo_type="dataset", revision=self.commit))
+
+    @cached_property
+    def commit(self) -> str:
+        """What `revision` points to now or, if the Hub does not answer, pointed to last."""
+        if self._folder:
+            return digest_of([file_identity(self._folder / name) for name in self._list_all()])
+        if re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+            return str(self.revision)
+        from huggingface_hub import HfApi
+
+        path = self._record("revision", self.revision)
+        known = read_json(path)
+        try:
+            with self._explained():
+                info = HfApi().dataset_info(
+                    self.repo, revision=self.revision, expand=["sha"], timeout=10
+                )
+        except UserError:
+            if known is None:
+                raise
+            return str(known["commit"])
+        if known is None or known["commit"] != info.sha:
+            _keep(path, {"commit": info.sha})
+        return str(info.sha)
+
+    @property
+    def is_local(self) -> bool:
+        return self._folder is not None
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        path = Path(self.repo).expanduser().absolute()
+        if path.is_dir():
+            return path
+        if self.repo.startswith((".", "/", "~")):
+            raise MissingFileError(
+                f"repo={self.repo!r}: no such folder. Pass a Hub name, or a folder that holds a "
+                "copy of the repository."
+            )
+        return None
+
+    def _record(self, *key: object) -> Path:
+        return self.cache / "listings" / f"{digest_of([self.repo, *key])}.json"
+
+    def _listing(
+        self, what: str, list_names: Callable[[], dict[str, list[str]]]
+    ) -> dict[str, list[RepoFile]]:
+        path = self._record(self.commit, what)
+        if (known := read_json(path)) is None:
+            with self._explained():
+                groups = {key: self._describe(names) for key, names in list_names().items()}
+            _keep(path, known := {"files": groups})
+        return {key: [RepoFile(*file) for file in files] for key, files in known["files"].items()}
+
+    def _list_all(self) -> list[str]:
+        if self._folder:
+            files = find_files(self._folder, "repo", lambda path: True)
+            return [path.relative_to(self._folder).as_posix() for path in files]
+        from huggingface_hub import HfApi
+
+        return HfApi().list_repo_files(self.repo, repo_type="dataset", revision=self.commit)
+
+    def _resolve_splits(self, config: str | None) -> dict[str, list[str]]:
+        import datasets
+
+        if self._folder:
+            builder = datasets.load_dataset_builder(os.fspath(self._folder), config)
+            root = self._folder.as_posix()
+        else:
+            builder = datasets.load_dataset_builder(self.repo, config, revision=self.commit)
+            root = f"@{self.commit}"
+        return {
+            str(split): [url.partition(f"{root}/")[2] for url in urls]
+            for split, urls in builder.config.data_files.items()
+        }
+
+    def _describe(self, names: list[str]) -> list[RepoFile]:
+        if folder := self._folder:
+            return [
+                RepoFile(name, path.stat().st_size, digest_of(file_identity(path)))
+                for name in names
+                for path in [folder / name]
+            ]
+        from huggingface_hub import HfApi
+
+        found: dict[str, Any] = {}
+        for start in range(0, len(names), 200):
+            infos = HfApi().get_paths_info(
+                self.repo, names[start : start + 200], repo_type="dataset", revision=self.commit
+            )
+            found |= {info.path: info for info in infos}
+        return [RepoFile(name, found[name].size, found[name].blob_id) for name in names]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # the HTTP client's errors share no other base
+            raise UserError(
+                f"Could not get the dataset {self.repo} ({first_line(error)}). Check the network, "
+                "and log in with `hf auth login` if it is gated. If it has moved, pass repo= or "
+                'revision=. To read a local copy, pass repo="/path/to/folder".'
+            ) from error
+
+
+def _keep(path: Path, record: dict[str, Any]) -> None:
+    # A read-only cache only means asking the Hub again next time.
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, {"format": _LISTING_FORMAT, **record})
+
+
+@dataclass
+class HubSource(Source):
+    repository: Repository
+    files: list[RepoFile]
+    options: TextOptions
+    label: str
+
+    def identity(self) -> object:
+        return {"files": self.files, **asdict(self.options)}
+
+    def parts(self, cut_points: CutPoints = None) -> list[Part]:
+        return [_HubPart(self.repository, file, self.options) for file in self.files]
+
+
+@dataclass
+class _HubPart(Part):
+    """One file, downloaded by whoever reads it."""
+
+    repository: Repository
+    file: RepoFile
+    options: TextOptions
+
+    def __post_init__(self) -> None:
+        self.text_bytes = estimate_text_bytes(Path(self.file.name), self.file.size)
+        self.download_bytes = 0 if self.repository.is_local else self.file.size
+
+    def read(self) -> Iterator[Block]:
+        yield from read_file(TextFile(self.repository.fetch(self.file.name), self.options))

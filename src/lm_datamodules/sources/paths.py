@@ -1,0 +1,89 @@
+"""From a file, folder, glob or list of them to files, in natural order."""
+
+import glob
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from ..errors import MissingFileError, UserError
+
+PathsLike: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def find_files(paths: PathsLike, argument: str, wanted: Callable[[Path], bool]) -> list[Path]:
+    """A list keeps its order. A folder gives the `wanted` files under it, hidden ones aside."""
+    files: list[Path] = []
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        if not isinstance(given, str | os.PathLike) or given == "":
+            raise UserError(f"{argument}={given!r} is not a path. Pass a file, folder or glob.")
+        pattern = os.path.abspath(os.path.expanduser(given))
+        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        if not matches:
+            raise MissingFileError(
+                f"{argument}={os.fspath(given)!r}: no such file or folder (looked for {pattern}). "
+                "Pass a file, a folder or a glob that matches something."
+            )
+        found = {file for match in matches for file in _files_at(Path(match), wanted)}
+        if not found:
+            raise UserError(
+                f"{argument}={os.fspath(given)!r} holds no files of a known kind. Name the files "
+                "themselves, or a glob that matches them."
+            )
+        files += sorted(found, key=natural_key)
+    if not files:
+        raise UserError(f"{argument} is an empty list. Pass a file, folder or glob.")
+    return files
+
+
+def find_split_files(
+    path: PathsLike,
+    val_path: PathsLike | None,
+    test_path: PathsLike | None,
+    wanted: Callable[[Path], bool],
+) -> dict[str, list[Path]]:
+    """The files of each split. One that is named for evaluation is never trained on."""
+    held_out = {
+        split: find_files(paths, f"{split}_path", wanted)
+        for split, paths in (("val", val_path), ("test", test_path))
+        if paths is not None
+    }
+    found = find_files(path, "path", wanted)
+    taken = {file for files in held_out.values() for file in files}
+    # Unless that leaves nothing: evaluating on the training text is then what was asked for.
+    return {"train": [file for file in found if file not in taken] or found, **held_out}
+
+
+def natural_key(path: Path) -> list[tuple[list[str | int], str]]:
+    """Sorts 2 before 10, and ignores case except to break ties."""
+    return [([*map(_piece, re.split(r"([0-9]+)", name.casefold()))], name) for name in path.parts]
+
+
+def file_identity(path: Path) -> list[str | int]:
+    """Changes with any edit: tools can set a file's modification time back, but not its ctime."""
+    stat = path.stat()
+    # An edit in the same tick of the file system's clock would go unseen, so let that tick pass.
+    tick = 2.0 if stat.st_ctime_ns % 10**9 == 0 else 0.02
+    if 0 < (wait := stat.st_ctime + tick - time.time()) <= tick:
+        time.sleep(wait)
+        stat = path.stat()
+    return [os.fspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def _piece(text: str) -> str | int:
+    return int(text) if text.isascii() and text.isdigit() else text
+
+
+def _files_at(path: Path, wanted: Callable[[Path], bool]) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    with os.scandir(path) as entries:
+        children = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+    for entry in children:
+        if entry.is_dir():
+            yield from _files_at(Path(entry), wanted)
+        elif wanted(child := Path(entry)):
+            yield child

@@ -1,0 +1,192 @@
+"""Finding a store in the cache, or building it: once, atomically, and resuming after a crash."""
+
+import errno
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from pathlib import Path
+
+import msgspec
+
+from ..cache import build_lock, read_json
+from ..errors import UserError
+from ..reporting import log, progress_bar
+from .disk import announce_and_check_disk
+from .manifest import FORMAT_VERSION, Manifest, ShardRecord
+from .recipe import Recipe
+from .task import ShardTask
+from .token_store import TokenStore
+
+
+def prepare_store(recipe: Recipe, cache: Path, executor: Executor | None = None) -> TokenStore:
+    """Open the store for `recipe`, building it if need be. Opening one writes nothing."""
+    folder = recipe.folder(cache)
+    if folder is None:
+        return _build_for_this_run(recipe, executor)
+    manifest = Manifest.read(folder)
+    if manifest is None or not manifest.is_intact(folder):
+        with build_lock(folder):
+            manifest = Manifest.read(folder)
+            if manifest is None or not manifest.is_intact(folder):
+                manifest = _Build(recipe, folder, executor, damaged=manifest).run(cache)
+    return manifest.open(folder)
+
+
+def _build_for_this_run(recipe: Recipe, executor: Executor | None) -> TokenStore:
+    folder = Path(tempfile.mkdtemp(prefix="lm-datamodules-"))
+    try:
+        store = _Build(recipe, folder, executor).run(None).open(folder)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    # Views of the store share its shards, and workers' copies of them must not remove the folder.
+    owner = store.shards[0] if store.shards else store
+    weakref.finalize(owner, _remove_if_made_here, folder, os.getpid())
+    store.is_temporary = True
+    return store
+
+
+def _remove_if_made_here(folder: Path, maker: int) -> None:
+    if os.getpid() == maker:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Build:
+    """Tasks write into a work folder. Their shards move up, and the manifest is written last."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: Path,
+        executor: Executor | None,
+        damaged: Manifest | None = None,
+    ) -> None:
+        self._recipe = recipe
+        self._folder = folder
+        self._work = folder / "work"
+        self._executor = executor
+        self._dtype = recipe.encoding.dtype.str
+        self._parts = recipe.source.parts(recipe.tokenizer.cut_points)
+        self._running: dict[int, tuple[Future[ShardRecord], int | None]] = {}
+        self._earlier = {record.file: record for record in damaged.shards} if damaged else {}
+        if damaged:
+            log.warning("The cache %s is damaged. Rebuilding what is missing.", folder)
+
+    def run(self, cache: Path | None) -> Manifest:
+        recipe = self._recipe
+        try:
+            self._work.mkdir(parents=True, exist_ok=True)
+            for draft in self._work.glob("*.tmp"):
+                draft.unlink()
+            records = self._run_tasks()
+            if cache is not None and recipe.folder(cache) != self._folder:
+                shutil.rmtree(self._folder)
+                raise UserError(
+                    f"{recipe.source.label} changed while it was being read. Let whatever writes "
+                    "it finish, then run again."
+                )
+            for record in records:
+                if (self._work / record.file).exists():
+                    (self._work / record.file).replace(self._folder / record.file)
+            manifest = Manifest(
+                FORMAT_VERSION, recipe.source.label, recipe.tokenizer.name, self._dtype, records
+            )
+            manifest.write(self._folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES):
+                raise
+            raise UserError(
+                f"Could not write the cache {self._folder}: {error.strerror}. Make room or pass "
+                "another cache_dir=, then run again: finished shards are kept."
+            ) from error
+        finally:
+            for future, _ in self._running.values():
+                future.cancel()
+        shutil.rmtree(self._work, ignore_errors=True)
+        return manifest
+
+    def _run_tasks(self) -> list[ShardRecord]:
+        recipe, parts = self._recipe, self._parts
+        finished = {index: record for index in range(len(parts)) if (record := self._found(index))}
+        pending = [part for index, part in enumerate(parts) if index not in finished]
+        announce_and_check_disk(recipe, pending, self._folder)
+        total = None if recipe.limit else sum(part.text_bytes for part in parts) or None
+        records: list[ShardRecord] = []
+        tokens = text_bytes = 0
+        with progress_bar(f"Tokenizing {recipe.source.label}", total, "B") as bar:
+            for index, part in enumerate(parts):
+                room = recipe.limit and recipe.limit - tokens
+                if room == 0:
+                    break
+                if self._executor:
+                    self._submit_from(index, finished, room, tokens / max(text_bytes, 1))
+                record = finished.get(index) or self._result(index, room)
+                if record is None or not _fits(record, room):
+                    # It ran before its share of the limit was known. Again gives the same bytes
+                    # as any other order of work would.
+                    record = self._run_now(index, room, bar.update)
+                records.append(record)
+                tokens += record.tokens
+                text_bytes += part.text_bytes
+                if total:
+                    bar.update(text_bytes - bar.n)
+        return records
+
+    def _task(self, index: int, room: int | None) -> ShardTask:
+        path = self._work / _shard_name(index)
+        return ShardTask(self._parts[index], self._recipe.encoding, path, room)
+
+    def _found(self, index: int) -> ShardRecord | None:
+        """What an earlier, interrupted or damaged build left of this task."""
+        name = _shard_name(index)
+        note = read_json((self._work / name).with_suffix(".json"))
+        record = msgspec.convert(note, ShardRecord) if note else self._earlier.get(name)
+        if record and note and record.is_intact(self._work, self._dtype):
+            return record
+        (self._work / name).unlink(missing_ok=True)
+        return record if record and record.is_intact(self._folder, self._dtype) else None
+
+    def _submit_from(
+        self, first: int, finished: dict[int, ShardRecord], room: int | None, tokens_per_byte: float
+    ) -> None:
+        """Submit every task or, under a limit, as many as are likely to be needed."""
+        assert self._executor is not None
+        if room is None and first > 0:
+            return
+        expected = 0.0
+        for index in range(first, len(self._parts)):
+            if index not in finished and index not in self._running:
+                self._running[index] = self._executor.submit(self._task(index, room)), room
+            expected += self._parts[index].text_bytes * tokens_per_byte
+            if room is not None and (expected >= room or tokens_per_byte == 0):
+                break
+
+    def _result(self, index: int, room: int | None) -> ShardRecord | None:
+        if index not in self._running:
+            return None
+        future, its_room = self._running.pop(index)
+        try:
+            return future.result()
+        except UserError:
+            if its_room == room:
+                raise
+            return None  # the bad row may lie beyond the limit
+
+    def _run_now(
+        self, index: int, room: int | None, on_progress: Callable[[int], object]
+    ) -> ShardRecord:
+        task = self._task(index, room)
+        task.path.with_suffix(".json").unlink(missing_ok=True)
+        return self._executor.submit(task).result() if self._executor else task(on_progress)
+
+
+def _shard_name(index: int) -> str:
+    return f"{index:06}.bin"
+
+
+def _fits(record: ShardRecord, room: int | None) -> bool:
+    """Whether a task that was given `room` would have written just this shard."""
+    return room is None or (record.tokens == room if record.cut else record.tokens < room)

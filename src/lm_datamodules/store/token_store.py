@@ -1,0 +1,189 @@
+"""Shards as one stream of tokens."""
+
+import copy
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import UserError
+from .shard import Shard
+
+# Linux allows a process 65,530 maps by default.
+_MAX_MAPS = 12_000
+
+
+class TokenStore:
+    """Positions count tokens from the start of the stream, whichever shard they fall in."""
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        label: str,
+        checksum: str,
+        *,
+        skipped: int = 0,
+        vocab_size: int | None = None,
+    ) -> None:
+        self.shards = [shard for shard in shards if shard.count]
+        self.label = label
+        # Empty rows of the source.
+        self.skipped = skipped
+        # Whether its files go when it does.
+        self.is_temporary = False
+        self.has_documents = all(shard.ends is not None for shard in self.shards)
+        self.has_loss_mask = any(shard.loss_mask is not None for shard in self.shards)
+        self._checksum = checksum
+        # Given for tokens that another tool wrote, which are checked as they are read.
+        self._vocab_size = vocab_size
+        # Shard i is at [_bounds[i], _bounds[i + 1]). A view starts with a negative bound.
+        self._bounds = [0, *accumulate(shard.count for shard in self.shards)]
+        self._length = self._bounds[-1]
+        self._tokens = _Mapped(self.shards, _tokens_of)
+        self._ends = _Mapped(self.shards, _ends_of)
+        self._masks = _Mapped(self.shards, _mask_of)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for the same tokens, wherever they are kept."""
+        return f"{self._checksum}:{-self._bounds[0]}+{self._length}"
+
+    def view(self, start: int, stop: int) -> Self:
+        """The tokens in `[start, stop)` as a store of their own."""
+        view = copy.copy(self)
+        view._bounds = [bound - start for bound in self._bounds]
+        view._length = stop - start
+        return view
+
+    def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        return self.gather([start], [min(stop, self._length) - start])
+
+    def gather(self, starts: list[int], lengths: list[int]) -> NDArray[np.int64]:
+        """The spans' tokens end to end, in new memory."""
+        tokens = self._gather(self._tokens, starts, lengths, np.int64)
+        if self._vocab_size and len(tokens) and tokens.view(np.uint64).max() >= self._vocab_size:
+            raise self._outside_vocabulary(tokens, starts, lengths, self._vocab_size)
+        return tokens
+
+    def gather_loss_mask(self, starts: list[int], lengths: list[int]) -> NDArray[np.bool_]:
+        return self._gather(self._masks, starts, lengths, np.bool_)
+
+    def split_at_documents(self, start: int, length: int) -> list[int]:
+        """The lengths of the documents, or pieces of them, that make up a span."""
+        bounds, stop, lengths = self._bounds, start + length, []
+        index = bisect_right(bounds, start) - 1
+        while (base := bounds[index]) < stop:
+            ends = self._ends[index]
+            for at in range(bisect_right(ends, start - base), len(ends)):
+                if (end := base + ends[at]) >= stop:
+                    break
+                if end > start:
+                    lengths.append(end - start)
+                    start = end
+            index += 1
+        lengths.append(stop - start)
+        return lengths
+
+    def document_ends(self) -> Iterator[NDArray[np.int64]]:
+        """Where each document ends, a shard at a time. The last ends with the store."""
+        last = 0
+        for index, base in enumerate(self._bounds[:-1]):
+            if base < self._length and self._bounds[index + 1] > 0:
+                ends = np.asarray(self._ends[index]) + base
+                ends = ends[(ends > 0) & (ends <= self._length)]
+                last = int(ends[-1]) if len(ends) else last
+                yield ends
+        if last < self._length:
+            yield np.array([self._length])
+
+    def documents_before(self, position: int) -> int:
+        """How many documents end at or before `position`: the number of the one that holds it."""
+        return self._ends_up_to(position) - self._ends_up_to(0)
+
+    @property
+    def documents(self) -> int | None:
+        """None if that is not recorded, or would take a scan to find."""
+        if not self.has_documents or any(shard.documents is None for shard in self.shards):
+            return None
+        return self._length and self.documents_before(self._length - 1) + 1
+
+    def shard_at(self, position: int) -> Shard:
+        return self.shards[bisect_right(self._bounds, position) - 1]
+
+    def _ends_up_to(self, position: int) -> int:
+        index = min(bisect_right(self._bounds, position), len(self.shards)) - 1
+        earlier = sum(
+            len(self._ends[at]) if shard.documents is None else shard.documents
+            for at, shard in enumerate(self.shards[:index])
+        )
+        return earlier + bisect_right(self._ends[index], position - self._bounds[index])
+
+    def _gather(
+        self, arrays: "_Mapped", starts: list[int], lengths: list[int], dtype: type[Any]
+    ) -> NDArray[Any]:
+        bounds, pieces = self._bounds, []
+        for start, length in zip(starts, lengths, strict=True):
+            while length > 0:
+                index = bisect_right(bounds, start) - 1
+                at = start - bounds[index]
+                pieces.append(piece := arrays[index][at : at + length])
+                start += len(piece)
+                length -= len(piece)
+        if not pieces:
+            return np.empty(0, dtype)
+        return np.concatenate(pieces, dtype=dtype, casting="unsafe")
+
+    def _outside_vocabulary(
+        self, tokens: NDArray[np.int64], starts: list[int], lengths: list[int], vocab_size: int
+    ) -> UserError:
+        at = int(np.argmax(tokens.view(np.uint64) >= vocab_size))
+        span = bisect_right(list(accumulate(lengths)), at)
+        shard = self.shard_at(starts[span] + at - sum(lengths[:span]))
+        return UserError(
+            f"{shard.name} holds the id {tokens[at]}, but the tokenizer has only {vocab_size:,} "
+            "tokens. Pass the tokenizer that wrote the file, and check dtype=."
+        )
+
+
+class _Mapped(dict[int, Any]):
+    """One array of each shard, mapped on first use, and again in each process it is sent to."""
+
+    def __init__(self, shards: list[Shard], load: Callable[[Shard], Any]) -> None:
+        self._shards = shards
+        self._load = load
+
+    def __missing__(self, index: int) -> Any:
+        if len(self) >= _MAX_MAPS:
+            del self[next(iter(self))]
+        self[index] = array = self._load(self._shards[index])
+        return array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Mapped, (self._shards, self._load)
+
+
+def _tokens_of(shard: Shard) -> NDArray[Any]:
+    return shard.tokens()
+
+
+def _ends_of(shard: Shard) -> memoryview:
+    """As a memoryview, which `bisect` searches several times faster than an array."""
+    assert shard.ends is not None
+    ends = shard.ends()
+    ends = ends.view("<i8") if ends.dtype == "<u8" else ends
+    return (
+        np.require(ends, np.int64, ["C", "A"]).data.cast("B").cast("q") if len(ends) else _NO_ENDS
+    )
+
+
+def _mask_of(shard: Shard) -> NDArray[Any]:
+    return shard.loss_mask() if shard.loss_mask else np.broadcast_to(np.uint8(1), shard.count)
+
+
+_NO_ENDS = memoryview(b"").cast("q")

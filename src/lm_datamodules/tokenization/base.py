@@ -1,0 +1,59 @@
+"""What the rest of the package needs from a tokenizer."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Encoded(NamedTuple):
+    """The ids of several texts end to end: text i is `ids[offsets[i]:offsets[i + 1]]`."""
+
+    ids: NDArray[np.uint32]
+    offsets: NDArray[np.int64]
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]]) -> "Encoded":
+        offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+        return cls(np.fromiter(chain.from_iterable(rows), np.uint32, offsets[-1]), offsets)
+
+    def then(self, other: "Encoded") -> "Encoded":
+        offsets = np.concatenate([self.offsets, other.offsets[1:] + len(self.ids)])
+        return Encoded(np.concatenate([self.ids, other.ids]), offsets)
+
+
+class Tokenizer(ABC):
+    """A picklable snapshot of a tokenizer. It never adds special tokens, truncates or pads."""
+
+    name: str
+    # Of all that decides the ids, and nothing else: not the name.
+    digest: str
+    # One more than the largest id, added tokens included.
+    vocab_size: int
+    bos_id: int | None = None
+    eos_id: int | None = None
+    pad_id: int | None = None
+    # What the original puts around a text by default.
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str]) -> Encoded: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def token_to_id(self, token: str) -> int | None: ...
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.encode_batch([text]).ids.tolist())
+
+    @property
+    def cut_points(self) -> re.Pattern[str] | None:
+        """Matches, with no width, where a text can be cut and still give the same ids."""
+        return None

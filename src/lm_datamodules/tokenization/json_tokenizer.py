@@ -1,0 +1,107 @@
+"""A tokenizer that a tokenizer.json describes, which is nearly every one."""
+
+import json
+import re
+import threading
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import msgspec
+import tokenizers
+import xxhash
+
+from ..errors import UserError
+from .base import Encoded, Tokenizer
+from .cuts import find_cut_points
+from .fast import FastEncoder, verified_fast_encoder
+
+_DECIDES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+_loading = threading.RLock()
+
+
+class JsonTokenizer(Tokenizer):
+    def __init__(self, name: str, spec: str, vocab_size: int, split_special_tokens: bool) -> None:
+        self.name = name
+        self.vocab_size = vocab_size
+        self.split_special_tokens = split_special_tokens
+        parts = msgspec.json.decode(spec, type=dict[str, msgspec.Raw])
+        if msgspec.json.decode(parts["model"], type=_Model).dropout:
+            raise UserError(
+                f"The tokenizer {name} has BPE dropout, so its ids are random and cannot be "
+                "cached. Pass it with dropout set to None."
+            )
+        unset = dict.fromkeys(("truncation", "padding", "post_processor"))
+        self.spec = msgspec.json.encode(parts | unset).decode()
+        content = [split_special_tokens, *(parts.get(part) for part in _DECIDES_IDS)]
+        self.digest = xxhash.xxh3_128_hexdigest(msgspec.json.encode(content))
+
+    @property
+    def _engine(self) -> "_Engine":
+        with _loading:
+            return _engine_for(self.spec, self.split_special_tokens)
+
+    def encode_batch(self, texts: list[str]) -> Encoded:
+        engine = self._engine
+        with _loading:
+            fast = engine.fast
+        return engine.encode_slowly(texts) if fast is None else engine.encode_with(fast, texts)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._engine.reference.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._engine.reference.decode(list(ids), skip_special_tokens=False))
+
+    def token_to_id(self, token: str) -> int | None:
+        id_: int | None = self._engine.reference.token_to_id(token)
+        return id_
+
+    @property
+    def cut_points(self) -> re.Pattern[str] | None:
+        return self._engine.cut_points
+
+
+class _Model(msgspec.Struct):
+    dropout: float | None = None
+
+
+class _Engine:
+    """The loaded encoders. They are slow to make, so a process shares them between tasks."""
+
+    def __init__(self, spec: str, split_special_tokens: bool) -> None:
+        self._spec = spec
+        self._split_special_tokens = split_special_tokens
+
+    @cached_property
+    def reference(self) -> Any:
+        reference = tokenizers.Tokenizer.from_str(self._spec)
+        reference.encode_special_tokens = self._split_special_tokens
+        return reference
+
+    @cached_property
+    def fast(self) -> FastEncoder | None:
+        added = [token.content for token in self.reference.get_added_tokens_decoder().values()]
+        return verified_fast_encoder(
+            self._spec, self._split_special_tokens, added, self.encode_slowly
+        )
+
+    @cached_property
+    def cut_points(self) -> re.Pattern[str] | None:
+        return find_cut_points(json.loads(self._spec))
+
+    def encode_slowly(self, texts: list[str]) -> Encoded:
+        encodings = self.reference.encode_batch_fast(texts, add_special_tokens=False)
+        return Encoded.from_lists([encoding.ids for encoding in encodings])
+
+    def encode_with(self, fast: FastEncoder, texts: list[str]) -> Encoded:
+        """Halve a batch that `fast` gives up on, so that only the odd texts go the slow way."""
+        if (encoded := fast.encode_batch(texts)) is not None:
+            return encoded
+        if len(texts) <= 2:
+            return self.encode_slowly(texts)
+        half = len(texts) // 2
+        return self.encode_with(fast, texts[:half]).then(self.encode_with(fast, texts[half:]))
+
+
+_engine_for = lru_cache(maxsize=4)(_Engine)

@@ -1,0 +1,147 @@
+"""From whatever the user passes as `tokenizer=` to a `Tokenizer`."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import tokenizers
+
+from ..errors import MissingFileError, UserError, first_line
+from .base import Tokenizer
+from .characters import ByteTokenizer
+from .json_tokenizer import JsonTokenizer
+from .python_tokenizer import PythonTokenizer
+
+# A Hub name, a folder, a tokenizer.json, "char", "byte", or a Transformers or `tokenizers` object.
+TokenizerLike: TypeAlias = str | os.PathLike[str] | Any
+
+_ROLES = ("bos", "eos", "pad")
+_SNAPSHOT_FIELDS = ("bos_id", "eos_id", "pad_id", "prefix", "suffix")
+
+
+def load_tokenizer(
+    spec: TokenizerLike,
+    bos_token: str | None = None,
+    eos_token: str | None = None,
+    pad_token: str | None = None,
+) -> Tokenizer:
+    """Take a snapshot of `spec`, which is left as it was. Named tokens replace its own."""
+    tokenizer = _load(spec)
+    for role, token in zip(_ROLES, (bos_token, eos_token, pad_token), strict=True):
+        if token is None:
+            continue
+        if (id_ := tokenizer.token_to_id(token)) is None:
+            raise UserError(
+                f"{role}_token={token!r} is not a token of {tokenizer.name}. Name one that is in "
+                "its vocabulary, or add it to the tokenizer first."
+            )
+        setattr(tokenizer, f"{role}_id", id_)
+    return tokenizer
+
+
+def snapshot(tokenizer: Tokenizer) -> dict[str, Any] | None:
+    """`tokenizer` as plain values that `load_tokenizer` takes back, if it has such a form."""
+    if not isinstance(tokenizer, JsonTokenizer):
+        return None
+    fields = ("name", "spec", "vocab_size", "split_special_tokens", *_SNAPSHOT_FIELDS)
+    return {field: getattr(tokenizer, field) for field in fields}
+
+
+def _load(spec: TokenizerLike) -> Tokenizer:
+    if isinstance(spec, Tokenizer):
+        return copy.copy(spec)
+    if isinstance(spec, str | os.PathLike):
+        return _from_name(os.fspath(spec))
+    if isinstance(spec, tokenizers.Tokenizer):
+        return _from_backend("tokenizer", spec, spec.encode_special_tokens)
+    if isinstance(spec, Mapping) and "spec" in spec:
+        return _from_snapshot(spec)
+    if hasattr(spec, "added_tokens_decoder"):
+        return _from_transformers(spec.name_or_path or type(spec).__name__, spec)
+    raise UserError(
+        f"tokenizer= got a {type(spec).__name__}. Pass a Hub name, a folder, a tokenizer.json, "
+        'a Transformers or `tokenizers` tokenizer, "char" or "byte".'
+    )
+
+
+def _from_name(name: str) -> Tokenizer:
+    if name == "byte":
+        return ByteTokenizer()
+    if name == "char":
+        raise UserError(
+            'tokenizer="char" takes its characters from a text corpus, and there is none here. '
+            'Pass "byte" or another tokenizer.'
+        )
+    path = Path(name).expanduser()
+    if not path.exists() and (name.startswith((".", "/", "~")) or path.suffix == ".json"):
+        raise MissingFileError(f"tokenizer={name!r}: no such file or folder. Check the path.")
+    if [file.name for file in path.glob("*.json")] == ["tokenizer.json"]:
+        path /= "tokenizer.json"
+    try:
+        if path.is_file():
+            loaded = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        else:
+            from transformers import AutoTokenizer
+
+            loaded = AutoTokenizer.from_pretrained(
+                path if path.is_dir() else name, trust_remote_code=False
+            )
+    except Exception as error:  # `tokenizers` raises a bare Exception
+        raise UserError(
+            f"Could not load tokenizer={name!r}: {first_line(error)}. Pass a Hub name that you "
+            'can reach, a folder, a tokenizer.json, a tokenizer object, "char" or "byte".'
+        ) from error
+    tokenizer = _load(loaded)
+    tokenizer.name = name
+    return tokenizer
+
+
+def _from_snapshot(values: Mapping[str, Any]) -> Tokenizer:
+    tokenizer = JsonTokenizer(
+        values["name"], values["spec"], values["vocab_size"], values["split_special_tokens"]
+    )
+    for field in _SNAPSHOT_FIELDS:
+        value = values[field]
+        setattr(tokenizer, field, tuple(value) if isinstance(value, list) else value)
+    return tokenizer
+
+
+def _from_backend(name: str, backend: Any, split_special_tokens: bool) -> Tokenizer:
+    vocab_size = max(backend.get_vocab(with_added_tokens=True).values(), default=-1) + 1
+    if vocab_size == 0:
+        raise UserError(f"The tokenizer {name} has an empty vocabulary. Pass a trained one.")
+    tokenizer = JsonTokenizer(name, backend.to_str(), vocab_size, split_special_tokens)
+    if backend.post_processor is not None:
+        # A stand-in text of one token shows what goes around it, whatever the vocabulary.
+        stand_in = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": vocab_size}, "a"))
+        stand_in.post_processor = backend.post_processor
+        _note_surroundings(tokenizer, stand_in.encode("a").ids, vocab_size)
+    return tokenizer
+
+
+def _from_transformers(name: str, original: Any) -> Tokenizer:
+    from transformers import PreTrainedTokenizerFast
+
+    encodes_in_rust = isinstance(original, PreTrainedTokenizerFast) and all(
+        getattr(type(original), method, None) is getattr(PreTrainedTokenizerFast, method, None)
+        for method in ("__call__", "_encode_plus", "_batch_encode_plus")
+    )
+    if encodes_in_rust:
+        tokenizer = _from_backend(name, original.backend_tokenizer, original.split_special_tokens)
+    else:
+        tokenizer = PythonTokenizer(name, original)
+        _note_surroundings(tokenizer, copy.deepcopy(original).encode("a"), *tokenizer.encode("a"))
+    for role in _ROLES:
+        if (id_ := getattr(original, f"{role}_token_id")) is not None:
+            setattr(tokenizer, f"{role}_id", id_)
+    return tokenizer
+
+
+def _note_surroundings(tokenizer: Tokenizer, with_specials: list[int], *text: int) -> None:
+    start = with_specials.index(text[0])
+    tokenizer.prefix = tuple(with_specials[:start])
+    tokenizer.suffix = tuple(with_specials[start + len(text) :])
+    if tokenizer.prefix:
+        tokenizer.bos_id = tokenizer.prefix[0]
