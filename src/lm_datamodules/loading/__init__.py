@@ -1,0 +1,1 @@
+"""From rows to batches: their order, each rank's share, and the tensors."""

@@ -1,0 +1,52 @@
+"""The two batch formats. No two tensors of a batch share memory."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .token_rows import TokenRows
+
+Batch: TypeAlias = dict[str, Any] | tuple[torch.Tensor, ...]
+IGNORED = -100
+
+
+def hf_batch(rows: TokenRows) -> Batch:
+    batch: dict[str, Any] = {
+        "input_ids": torch.from_numpy(rows.tokens),
+        "labels": torch.from_numpy(_labels(rows.tokens, rows.is_target)),
+    }
+    if rows.positions is not None:
+        # Transformers isolates documents only without an attention mask and without a cache.
+        return batch | {"position_ids": torch.from_numpy(rows.positions), "use_cache": False}
+    mask = np.empty_like(rows.tokens)
+    mask[:] = 1 if rows.is_real is None else rows.is_real
+    batch["attention_mask"] = torch.from_numpy(mask)
+    return batch
+
+
+def xy_batch(rows: TokenRows) -> Batch:
+    is_target = None if rows.is_target is None else rows.is_target[:, 1:]
+    arrays = [rows.tokens[:, :-1].copy(), _labels(rows.tokens[:, 1:], is_target)]
+    if rows.positions is not None:
+        arrays.append(rows.positions[:, :-1].copy())
+    return tuple(map(torch.from_numpy, arrays))
+
+
+FORMATS: dict[str, Callable[[TokenRows], Batch]] = {"hf": hf_batch, "xy": xy_batch}
+
+
+def only_row(batch: Batch) -> Batch:
+    """A batch of one without its batch dimension, and without what is not a tensor."""
+    if isinstance(batch, tuple):
+        return tuple(tensor[0] for tensor in batch)
+    return {key: value[0] for key, value in batch.items() if isinstance(value, torch.Tensor)}
+
+
+def _labels(tokens: NDArray[np.int64], is_target: NDArray[np.bool_] | None) -> NDArray[np.int64]:
+    labels = tokens.copy()
+    if is_target is not None:
+        np.copyto(labels, IGNORED, where=~is_target)
+    return labels

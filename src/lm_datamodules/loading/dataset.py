@@ -1,0 +1,103 @@
+"""Map-style datasets of rows."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from ..chunking import Chunking, Layout, Spans
+from ..reporting import counted
+from ..store import TokenStore
+from .batches import FORMATS, Batch, only_row
+from .permutation import permute
+from .token_rows import TokenRows, read_rows
+
+# Asked for alone by a rank that has run out of rows: any row, with nothing to predict.
+FILLER = -1
+
+
+class RowDataset(Dataset[Batch], ABC):
+    """`dataset[i]` is a row. The loaders ask for an array of draws, and get the batch at once."""
+
+    batch_format: str
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, draws: NDArray[np.int64]) -> TokenRows: ...
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """Plain values that differ whenever the rows do, the seed aside."""
+
+    @abstractmethod
+    def summary(self) -> str: ...
+
+    def __getitem__(self, index: int | NDArray[np.int64]) -> Batch:
+        if not isinstance(index, np.ndarray) or index.ndim == 0:
+            return only_row(self.batch([range(len(self))[operator.index(index)]]))
+        if index[0] != FILLER:
+            return FORMATS[self.batch_format](self.read(index))
+        filler = self.read(np.zeros(1, np.int64))
+        filler.is_target = np.zeros(filler.tokens.shape, bool)
+        return FORMATS[self.batch_format](filler)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, range(len(self)))
+
+    def batch(self, indexes: Sequence[int]) -> Batch:
+        """These rows as one batch."""
+        return self[np.array(indexes, np.int64)]
+
+
+@dataclass(eq=False)
+class ChunkedDataset(RowDataset):
+    """The rows that a chunking cuts from a store, or a seeded sample of them."""
+
+    store: TokenStore
+    chunking: Chunking
+    layout: Layout
+    batch_format: str
+    max_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        self.rows = self.chunking.apply(self.store, self.layout)
+        self._sample = None
+        if self.max_rows is not None and self.max_rows < self.rows.count:
+            chosen = permute(np.arange(self.max_rows), self.rows.count, "sample", self.layout.seed)
+            self._sample = np.sort(chosen)
+
+    def __len__(self) -> int:
+        return self.rows.count if self._sample is None else len(self._sample)
+
+    def spans(self, draws: NDArray[np.int64]) -> Spans:
+        return self.rows.spans(draws if self._sample is None else self._sample[draws])
+
+    def read(self, draws: NDArray[np.int64]) -> TokenRows:
+        return read_rows(self.store, self.rows, self.layout, self.spans(draws))
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "tokens": self.store.fingerprint,
+            "seq_len": self.layout.seq_len,
+            "batch_format": self.batch_format,
+            "chunking": str(self.chunking),
+        }
+
+    def summary(self) -> str:
+        store, rows = self.store, self.rows
+        counts = [] if store.documents is None else [counted(store.documents, "document")]
+        counts += [counted(len(store), "token"), counted(len(self), "row")]
+        padded = "padded per batch" if rows.padded is None else f"{rows.padded:,} padded"
+        notes = [f"{counted(rows.dropped, 'token')} dropped, {padded}"]
+        if store.skipped:
+            notes.append(f"{counted(store.skipped, 'empty row')} skipped")
+        if self._sample is not None:
+            notes.append(f"a sample of the {rows.count:,} rows")
+        return f"{', '.join(counts)} ({'; '.join(notes)})"

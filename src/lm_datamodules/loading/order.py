@@ -1,0 +1,66 @@
+"""The one global order of training rows, which all ranks share."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .permutation import permute
+
+
+class Order(ABC):
+    """An endless sequence of rows. A position counts from its start."""
+
+    # No batch crosses a multiple of `pass_rows`.
+    pass_rows: int
+    epoch_rows: int
+
+    @abstractmethod
+    def draws(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """What to ask the dataset for, for each of these rising positions."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Plain values that identify the sequence, for checkpoints and for comparing ranks."""
+
+    def resume(self, saved: dict[str, Any], position: int) -> list[str]:
+        """Go on at `position` from the order that `saved` describes, or say what is in the way."""
+        return differences(saved, self.describe())
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [
+        "the tokens (other text, tokenizer, special tokens, split or max_train_tokens)"
+        if key == "tokens"
+        else f"{key} ({before.get(key)} against {now.get(key)})"
+        for key in now | before
+        if before.get(key) != now.get(key)
+    ]
+
+
+@dataclass
+class PassOrder(Order):
+    """Pass after pass over the same rows, each in a new order."""
+
+    pass_rows: int
+    seed: int
+    shuffle: bool
+    # What the rows are.
+    identity: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.epoch_rows = self.pass_rows
+
+    def draws(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        if not self.shuffle:
+            return positions
+        passes, indexes = np.divmod(positions, self.pass_rows)
+        for pass_ in np.unique(passes).tolist():
+            within = passes == pass_
+            indexes[within] = permute(indexes[within], self.pass_rows, "order", self.seed, pass_)
+        return np.asarray(passes * self.pass_rows + indexes)
+
+    def describe(self) -> dict[str, Any]:
+        return {**self.identity, "seed": self.seed, "shuffle": self.shuffle}

@@ -1,0 +1,24 @@
+"""Which share of the data this process takes."""
+
+import os
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+
+class Ranks(NamedTuple):
+    rank: int = 0
+    size: int = 1
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def ambient_ranks() -> Ranks:
+    """From the process group or, before there is one, from what torchrun sets."""
+    if in_process_group():
+        return Ranks(dist.get_rank(), dist.get_world_size())
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    return Ranks()

@@ -1,0 +1,88 @@
+"""Reading spans into a block of rows, before it takes either batch format."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..chunking import Layout, Rows, Spans
+from ..store import TokenStore
+
+
+@dataclass(slots=True)
+class TokenRows:
+    """Arrays of one shape. None stands for the plain case, which costs nothing."""
+
+    tokens: NDArray[np.int64]
+    # False for padding.
+    is_real: NDArray[np.bool_] | None = None
+    # False for padding, and for any other token that the model is not asked to predict.
+    is_target: NDArray[np.bool_] | None = None
+    # Counting from each document's start, if documents are isolated.
+    positions: NDArray[np.int64] | None = None
+
+
+def read_rows(store: TokenStore, rows: Rows, layout: Layout, spans: Spans) -> TokenRows:
+    starts, lengths, per_row = spans
+    pieces = _pieces_by_row(store, spans) if rows.isolates else None
+    row_lengths = lengths if per_row is None or pieces is None else [*map(sum, pieces)]
+    lead = int(rows.first_token is not None)
+    width = max(1 + layout.overlap, *row_lengths) if rows.is_ragged else layout.width
+    shape = len(row_lengths), width
+    flat = store.gather(starts, lengths)
+    is_real = None
+    if len(flat) < shape[0] * (width - lead):
+        is_real = np.arange(width) < np.array(row_lengths)[:, None] + lead
+    block = TokenRows(_place(flat, shape, lead, is_real, layout.pad), is_real, is_real)
+    if rows.first_token is not None:
+        block.tokens[:, 0] = rows.first_token
+    if store.has_loss_mask:
+        block.is_target = _place(store.gather_loss_mask(starts, lengths), shape, lead, is_real, 0)
+    if pieces is not None:
+        block.positions = _positions(pieces, lead, width)
+        follows_on = block.positions != 0
+        block.is_target = follows_on if block.is_target is None else block.is_target & follows_on
+    return block
+
+
+def _pieces_by_row(store: TokenStore, spans: Spans) -> list[list[int]]:
+    """The lengths of the documents, or pieces of them, in each row."""
+    if spans.per_row is None:
+        return list(map(store.split_at_documents, spans.starts, spans.lengths))
+    lengths = iter(spans.lengths)
+    return [list(islice(lengths, count)) for count in spans.per_row]
+
+
+def _place(
+    flat: NDArray[Any],
+    shape: tuple[int, int],
+    lead: int,
+    is_real: NDArray[np.bool_] | None,
+    padding: int,
+) -> NDArray[Any]:
+    if is_real is None and not lead:
+        return flat.reshape(shape)
+    placed = np.full(shape, padding, flat.dtype)
+    if is_real is None:
+        placed[:, lead:] = flat.reshape(shape[0], -1)
+    else:
+        placed[:, lead:][is_real[:, lead:]] = flat
+    return placed
+
+
+def _positions(pieces: list[list[int]], lead: int, width: int) -> NDArray[np.int64]:
+    """A row's leading token joins its first document. Its padding is a document of its own."""
+    counting = _counting(width)
+    runs = []
+    for lengths in pieces:
+        lengths[0] += lead
+        runs += [counting[:length] for length in (*lengths, width - sum(lengths))]
+    return np.concatenate(runs).reshape(-1, width)
+
+
+@lru_cache(maxsize=8)
+def _counting(width: int) -> NDArray[np.int64]:
+    return np.arange(width)
