@@ -1,0 +1,58 @@
+"""WikiText."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Literal, get_args
+
+from ..errors import check_choice
+from ..sources.base import Source
+from ..sources.regrouped import Regrouped
+from .hub import HubCorpus, HubDataModule
+
+Name = Literal["wikitext-2-raw-v1", "wikitext-2-v1", "wikitext-103-raw-v1", "wikitext-103-v1"]
+_TITLE = re.compile(r" = [^=].* = \n")
+
+
+@dataclass(eq=False, repr=False)
+class WikiTextDM(HubDataModule):
+    """Good and featured Wikipedia articles (Merity et al., 2016; CC BY-SA).
+
+    Args:
+        name: The size, and whether rare words are kept ("raw") or replaced by <unk>.
+    """
+
+    corpus = HubCorpus(
+        "Salesforce/wikitext", splits={"train": "train", "val": "validation", "test": "test"}
+    )
+
+    name: Name = "wikitext-2-raw-v1"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("name", self.name, get_args(Name))
+
+    def _config(self) -> str:
+        return self.name
+
+    def _find_sources(self) -> dict[str, Source]:
+        return {
+            split: Regrouped(lines, articles, across_parts=True)
+            for split, lines in super()._find_sources().items()
+        }
+
+
+def articles(lines: Iterable[str]) -> Iterator[str]:
+    """A title stands between empty lines. Some lines of formulas look like one, but do not."""
+    article: list[str] = []
+    previous = ""
+    for line, following in pairwise(chain(lines, [""])):
+        if article and not previous.strip() and not following.strip() and _TITLE.fullmatch(line):
+            yield "".join(article)
+            article = []
+        if line:
+            article.append(line)
+        previous = line
+    if article:
+        yield "".join(article)

@@ -1,0 +1,169 @@
+"""Keeping Lightning's fit loop and the data in step. All use of its private state is here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from lightning import Trainer
+
+from ..loading.loaders import BatchLoader
+from ..loading.order import Order
+from ..loading.ranks import Ranks
+from ..loading.run import Run, pace_for
+from ..loading.samplers import EpochSampler, deal
+from ..loading.state import DataState
+from ..loading.timeline import Cursor, Pace
+from ..reporting import log
+
+_COUNTERS = ("ready", "started", "processed", "completed")
+
+
+def checkpoint_being_loaded(trainer: Trainer | None) -> dict[str, Any] | None:
+    return (trainer._checkpoint_connector._loaded_checkpoint or None) if trainer else None
+
+
+class FitRun(Run):
+    """The position follows the Trainer's steps, since a loader's own count runs ahead of them."""
+
+    def __init__(
+        self, trainer: Trainer, order: Order, skips: Sequence[tuple[int, int]], may_restart: bool
+    ) -> None:
+        super().__init__(order, skips, may_restart)
+        self.trainer = trainer
+        self._has_history = False
+        self._resumes_mid_epoch = False
+
+    @property
+    def step(self) -> int:
+        # With manual optimization, `global_step` counts each optimizer's steps.
+        if self.trainer.lightning_module.automatic_optimization:
+            return self.trainer.global_step
+        return int(self.trainer.fit_loop.epoch_loop.batch_progress.total.processed)  # type: ignore[attr-defined]
+
+    def pace(self, ranks: int, batch_size: int) -> Pace:
+        pace = pace_for(self.order, ranks, batch_size, self.trainer.accumulate_grad_batches)
+        batches = self.order.epoch_rows // pace.global_batch
+        limit = self.trainer.limit_train_batches
+        limit = int(batches * limit) if isinstance(limit, float) else limit
+        return pace._replace(epoch_limit=limit * pace.global_batch) if 0 < limit < batches else pace
+
+    def restore(self, state: DataState) -> bool:
+        self._has_history = True
+        return super().restore(state)
+
+    def realign(self, checkpoint: dict[str, Any], ranks: int, batch_size: int) -> None:
+        """Rewrite the checkpoint's counters, before Lightning reads them, to fit the new pace.
+
+        Lightning's own are wrong after a `max_steps` stop, in the middle of an accumulation or a
+        validation, and with any other global batch size.
+        """
+        state = self.state()
+        if "loops" not in checkpoint or not state.stretches:
+            return
+        self.go_on(pace := self.pace(ranks, batch_size))
+        cursor = self.timeline.cursor(state.cursor.step)
+        index = _batch_index(cursor, pace)
+        self._resumes_mid_epoch = cursor.epoch_rows > 0
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        total = batches["total"]["processed"]
+        if not batches["is_last_batch"]:
+            total -= batches["current"]["processed"] % state.stretches[-1].pace.accumulation
+        # Mid-epoch, the counters are those of a checkpoint saved in `on_train_batch_end`.
+        is_open = int(index > 0)
+        epochs = _counters(cursor.epoch, ready=is_open, started=is_open)
+        loop["epoch_progress"] = {"total": epochs, "current": epochs}
+        loop["epoch_loop.batch_progress"] = {
+            "total": _counters(total, completed=-is_open),
+            "current": _counters(index, completed=-is_open),
+            "is_last_batch": False,
+        }
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = cursor.step - is_open
+        loop.pop("epoch_loop.val_loop.batch_progress", None)
+
+    def start_epoch(self, ranks: int, batch_size: int) -> int:
+        """Plan the epoch that is about to start, and return its length in Lightning's count."""
+        trainer, step, pace = self.trainer, self.step, self.pace(ranks, batch_size)
+        if step and not self._has_history:
+            log.warning("The checkpoint has no data state, so the data starts from its beginning.")
+        self._has_history = True
+        self.go_on(pace, step=step)
+        cursor = self.timeline.cursor(step)
+        if trainer.overfit_batches:  # type: ignore[attr-defined]
+            self.go_on(pace, epoch=trainer.current_epoch, epoch_rows=0, position=0)
+        elif cursor.epoch != trainer.current_epoch or (
+            cursor.epoch_rows and not self._resumes_mid_epoch
+        ):
+            # The last epoch was cut short, so this one takes up the rest of the pass.
+            self.go_on(pace, epoch=trainer.current_epoch, epoch_rows=0)
+        self._resumes_mid_epoch = False
+        index = _batch_index(self.timeline.cursor(step), pace)
+        if index == 0:
+            trainer.fit_loop.epoch_loop.restarting = False
+        return index + sum(len(batches) for _, batches in self.timeline.rest_of_epoch(step))
+
+
+class FitSampler(EpochSampler):
+    """Lightning calls `set_epoch` at the start of every epoch, a resumed one included."""
+
+    def __init__(self, run: FitRun, batch_size: int, ranks: Callable[[], Ranks]) -> None:
+        super().__init__(run.order, batch_size, ranks)
+        self._run = run
+        self._length: int | None = None
+
+    def __len__(self) -> int:
+        return super().__len__() if self._length is None else self._length
+
+    def set_epoch(self, epoch: int) -> None:
+        trainer = self._run.trainer
+        if not self._is_in_fit_loop():
+            super().set_epoch(epoch)
+            return
+        self._length = self._run.start_epoch(self.num_replicas, self.batch_size)
+        _resize_epoch(trainer, self._length)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._length is None:
+            yield from super().__iter__()
+            return
+        run = self._run
+        # A callback may have changed the accumulation since `set_epoch`.
+        run.go_on(run.pace(self.num_replicas, self.batch_size))
+        yield from deal(run.order, list(run.timeline.rest_of_epoch(run.step)), self.rank)
+
+    def _is_in_fit_loop(self) -> bool:
+        loaders = self._run.trainer.fit_loop._combined_loader
+        return loaders is not None and any(
+            getattr(loader, "sampler", None) is self for loader in loaders.flattened
+        )
+
+
+class FitLoader(BatchLoader):
+    """The state is the DataModule's. These methods only tell Lightning that it can resume."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+def _batch_index(cursor: Cursor, pace: Pace) -> int:
+    """Lightning's index for the next batch. It steps at multiples of the accumulation."""
+    return cursor.epoch_rows // pace.global_batch // pace.accumulation * pace.accumulation
+
+
+def _counters(count: int, **offsets: int) -> dict[str, int]:
+    return {name: count + offsets.get(name, 0) for name in _COUNTERS}
+
+
+def _resize_epoch(trainer: Trainer, length: int) -> None:
+    loop = trainer.fit_loop
+    assert loop._combined_loader is not None
+    assert loop._data_fetcher is not None
+    if length == loop.max_batches or len(loop._combined_loader.flattened) > 1:
+        return
+    loop.max_batches = length
+    loop._combined_loader.limits = [length]
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+        trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
+    iter(loop._data_fetcher)

@@ -1,0 +1,301 @@
+"""The Lightning hooks, over any datasets of rows."""
+
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.utils.data import DataLoader
+
+from ..errors import UserError, check_choice, whole_number
+from ..loading.batches import Batch
+from ..loading.dataset import RowDataset
+from ..loading.loaders import Workers, batch_loader, predict_loader
+from ..loading.order import Order, PassOrder
+from ..loading.ranks import Ranks, ambient_ranks, in_process_group
+from ..loading.run import Run, pace_for
+from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, PredictSampler
+from ..loading.state import DataState
+from ..reporting import log
+from ..tokenization import Tokenizer
+from .agreement import on_all_ranks
+from .fit import FitLoader, FitRun, FitSampler, checkpoint_being_loaded
+from .options import Options
+from .splits import SPLITS
+
+_NEEDED = {
+    None: SPLITS,
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("test",),
+}
+
+
+class RowsDataModule(Options, ABC):
+    """A subclass says which splits there are and makes their datasets."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.allow_zero_length_dataloader_with_multiple_devices = True
+        self._datasets: dict[str, RowDataset] = {}
+        self._run: Run | None = None
+        # Loaded by hand, for the next run to go on from.
+        self._saved: DataState | None = None
+        self._said: set[str] = set()
+
+    @property
+    @abstractmethod
+    def _tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def _splits(self) -> Collection[str]: ...
+
+    @abstractmethod
+    def _make_dataset(self, split: str, executor: Executor | None = None) -> RowDataset:
+        """Open the split, building what the cache lacks."""
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the largest id, added tokens included."""
+        return self._tokenizer.vocab_size
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with no special tokens added."""
+        return self._tokenizer.encode(text)
+
+    def decode(self, ids: Sequence[int] | torch.Tensor) -> str:
+        """The text of a row of ids, special tokens included. Ignored labels are left out."""
+        return self._tokenizer.decode([id_ for id_ in map(int, ids) if id_ >= 0])
+
+    @property
+    def train_dataset(self) -> RowDataset:
+        """The training rows, unshuffled."""
+        return self._dataset("train")
+
+    @property
+    def val_dataset(self) -> RowDataset:
+        """The validation rows."""
+        return self._dataset("val")
+
+    @property
+    def test_dataset(self) -> RowDataset:
+        """The test rows or, if there is no test split, the validation rows."""
+        return self._dataset("test")
+
+    def prepare_data(self, executor: Executor | None = None) -> None:
+        """Download and tokenize what the running stage needs or, outside a Trainer, everything.
+
+        Args:
+            executor: Runs the tasks, such as Dask's `client.get_executor()`. Its workers must see
+                the data and the cache at the same paths. By default they run in this process.
+        """
+        for split in self._needed(self._stage):
+            self._make_dataset(split, executor)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the splits that `stage` needs or, with no stage, all of them."""
+        if self._stage:
+            _hide_warnings_with_no_remedy()
+        if self._stage and in_process_group():
+            on_all_ranks(lambda: self._open(stage))
+        else:
+            self._open(stage)
+        if self._stage == "fit":
+            pace_for(self._start_run(self.trainer).order, self._ranks().size, self.batch_size)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """This rank's share of each global batch. An epoch drops its last incomplete one."""
+        if self._stage == "fit" and isinstance(self._run, FitRun):
+            sampler = FitSampler(self._run, self.batch_size, self._ranks)
+            return batch_loader(self.train_dataset, sampler, self._workers(), FitLoader)
+        order = self._order()
+        pace_for(order, self._ranks().size, self.batch_size)
+        epochs = EpochSampler(order, self.batch_size, self._ranks)
+        return batch_loader(self.train_dataset, epochs, self._workers())
+
+    def val_dataloader(self) -> Any:
+        """Every validation row once across the ranks, in equal numbers of batches."""
+        if self._stage == "fit" and "val" not in self._splits():
+            return []
+        if self._stage == "fit" and not len(self.val_dataset):
+            warnings.warn(f"{self._no_rows('val')} Training goes on without it.", stacklevel=1)
+            return []
+        return self._eval_loader(self._rows_to_evaluate("val"), self._ranks)
+
+    def test_dataloader(self) -> Any:
+        """Every test row once across the ranks, in equal numbers of batches."""
+        return self._eval_loader(self._rows_to_evaluate("test"), self._ranks)
+
+    def predict_dataloader(self) -> Any:
+        """Every test row once across the ranks, with no filler."""
+        dataset = self._rows_to_evaluate("test")
+        sampler = PredictSampler(len(dataset), self._ranks)
+        return predict_loader(dataset.batch, sampler, self._eval_batch_size, self._workers())
+
+    def iter_batches(
+        self, split: str = "train", *, rank: int | None = None, world_size: int | None = None
+    ) -> Iterator[Batch]:
+        """Batches without end, for a loop with no Trainer.
+
+        Training goes on from the last batch yielded, which `state_dict` records. Evaluation goes
+        round its rows in order.
+
+        Args:
+            split: "train", "val" or "test".
+            rank: With `world_size`, the share to take. By default, the process's own.
+            world_size: The number of shares.
+        """
+        check_choice("split", split, SPLITS)
+        ranks = self._ranks()
+        if (rank, world_size) != (None, None):
+            ranks = Ranks(whole_number("rank", rank, 0), whole_number("world_size", world_size))
+            whole_number("world_size", ranks.size, minimum=ranks.rank + 1)
+        if split == "train":
+            return self._train_for_ever(ranks)
+        return _for_ever(self._eval_loader(self._rows_to_evaluate(split), lambda: ranks))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where training stands in the data, as plain values."""
+        state = self._saved or (self._run and self._run.state())
+        return state.to_dict() if state else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make training go on from a `state_dict`."""
+        checkpoint = checkpoint_being_loaded(self.trainer)
+        if checkpoint is None:
+            self._saved = DataState.from_dict(state_dict) if state_dict else None
+            self._run = None
+        elif self._stage == "fit" and isinstance(self._run, FitRun):
+            self._run.restore(DataState.from_dict(state_dict))
+            self._run.realign(checkpoint, self._ranks().size, self.batch_size)
+
+    def __str__(self) -> str:
+        # Lightning's own makes every loader, and so would download the corpus.
+        lines = [f"{split}: {dataset.summary()}" for split, dataset in self._datasets.items()]
+        return "\n  ".join([type(self).__name__, *lines])
+
+    @property
+    def _stage(self) -> str | None:
+        """What the Trainer is running now, if anything."""
+        if self.trainer is None or self.trainer.state.fn is None:
+            return None
+        running = self.trainer.state.status == "running"
+        return TrainerFn(self.trainer.state.fn).value if running else None
+
+    @property
+    def _seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+
+    @property
+    def _eval_batch_size(self) -> int:
+        return self.eval_batch_size or self.batch_size
+
+    def _ranks(self) -> Ranks:
+        if self.trainer is None or self._stage is None:
+            return ambient_ranks()
+        # Not the global rank: tensor-parallel peers need the same rows.
+        shares = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return Ranks(shares["rank"], shares["num_replicas"])
+
+    def _workers(self) -> Workers:
+        if self.trainer is None or self._stage is None:
+            return Workers(self.num_workers, torch.cuda.is_available())
+        return Workers(self.num_workers, self.trainer.strategy.root_device.type == "cuda")
+
+    def _say_once(self, message: str) -> None:
+        is_first = self.trainer.is_global_zero if self.trainer else ambient_ranks().rank == 0
+        if is_first and message not in self._said:
+            self._said.add(message)
+            log.info("%s %s", type(self).__name__, message)
+
+    def _stand_in(self, split: str) -> str:
+        return "val" if split == "test" and "test" not in self._splits() else split
+
+    def _needed(self, stage: str | None) -> list[str]:
+        wanted = dict.fromkeys(map(self._stand_in, _NEEDED[stage and TrainerFn(stage).value]))
+        return [split for split in wanted if split in self._splits()]
+
+    def _open(self, stage: str | None) -> dict[str, dict[str, Any]]:
+        """Open the splits afresh, and describe them for comparing with other ranks."""
+        needed = self._needed(stage)
+        for split in needed:
+            self._datasets.pop(split, None)
+        settings = {"seed": self._seed, "shuffle": self.shuffle, "batch_size": self.batch_size}
+        return {split: self._dataset(split).identity() | settings for split in needed}
+
+    def _dataset(self, wanted: str) -> RowDataset:
+        split = self._stand_in(wanted)
+        if split not in self._splits():
+            raise UserError(
+                f'{type(self).__name__} has no "{wanted}" split. Give it one, or hold some text '
+                "out with split=(0.9, 0.1)."
+            )
+        if split != wanted:
+            self._say_once("has no test split, so testing uses the validation rows.")
+        if split not in self._datasets:
+            self._datasets[split] = self._make_dataset(split)
+            self._say_once(f"{split}: {self._datasets[split].summary()}")
+        return self._datasets[split]
+
+    def _no_rows(self, split: str) -> str:
+        return (
+            f"The {split} split is too short for one row of seq_len={self.seq_len}. Lower seq_len, "
+            "hold out more with split=, or pass eval_chunking=Packed(keep_tail=True)."
+        )
+
+    def _rows_to_evaluate(self, split: str) -> RowDataset:
+        if not len(dataset := self._dataset(split)):
+            raise UserError(self._no_rows(split))
+        return dataset
+
+    def _eval_loader(self, dataset: RowDataset, ranks: Any) -> Any:
+        sampler = EvalSampler(len(dataset), self._eval_batch_size, ranks)
+        return batch_loader(dataset, sampler, self._workers())
+
+    def _order(self) -> Order:
+        dataset = self.train_dataset
+        return PassOrder(len(dataset), self._seed, self.shuffle, dataset.identity())
+
+    def _start_run(self, trainer: Trainer | None) -> Run:
+        """A new run goes on from a state loaded by hand, or from the same Trainer's last run."""
+        earlier = self._saved
+        if isinstance(self._run, FitRun) and trainer is self._run.trainer and self._run.step:
+            earlier = self._run.state()
+        settings = self._order(), self.skip_steps, self.on_data_change == "restart"
+        run = Run(*settings) if trainer is None else FitRun(trainer, *settings)
+        if earlier:
+            run.restore(earlier)
+        if "seed" in self.hparams:
+            self.hparams["seed"] = self._seed
+        self._run, self._saved = run, None
+        return run
+
+    def _train_for_ever(self, ranks: Ranks) -> Iterator[Batch]:
+        while True:
+            run = self._run if type(self._run) is Run else self._start_run(None)
+            run.go_on(pace_for(run.order, ranks.size, self.batch_size))
+            sampler = EndlessSampler(run, self.batch_size, lambda: ranks)
+            for batch in batch_loader(self.train_dataset, sampler, self._workers()):
+                run.steps_taken = step = run.steps_taken + 1
+                yield batch
+                # A state may have been loaded meanwhile, or another iterator may have moved on.
+                if self._run is not run or run.steps_taken != step:
+                    break
+
+
+def _hide_warnings_with_no_remedy() -> None:
+    # A batch is read faster than a worker could send it.
+    warnings.filterwarnings("ignore", "The '.*' does not have many workers")
+    # Lightning's own call into torch, for every loader.
+    warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
+
+
+def _for_ever(loader: DataLoader[Any]) -> Iterator[Batch]:
+    while True:
+        yield from loader

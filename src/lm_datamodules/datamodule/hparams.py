@@ -1,0 +1,86 @@
+"""A DataModule's arguments as plain values, which `weights_only=True` can load, and back."""
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from lightning import LightningDataModule
+
+from ..chunking import Chunking
+from ..errors import UserError
+
+T = TypeVar("T")
+
+NOT_SAVED = "<not saved in the checkpoint>"
+# A longer list of records is data, not a setting.
+_MAX_RECORDS = 1000
+
+
+def constructor_arguments(instance: object) -> dict[str, Any]:
+    """The arguments of the outermost `__init__` that is now running for `instance`."""
+    arguments: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame is not None:
+        names, _, keywords, values = inspect.getargvalues(frame)
+        if frame.f_code.co_name == "__init__" and names and values.get(names[0]) is instance:
+            arguments = {name: values[name] for name in names[1:]} | values.get(keywords or "", {})
+        frame = frame.f_back
+    return arguments
+
+
+def plain(value: object) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Chunking):
+        return _specification(value, value.changed_arguments())
+    if isinstance(value, LightningDataModule):
+        return _specification(value, value.hparams)
+    if isinstance(value, Mapping):
+        items = {str(key): plain(item) for key, item in value.items()}
+        return NOT_SAVED if NOT_SAVED in items.values() else items
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        if len(value) > _MAX_RECORDS and not isinstance(value[0], str | os.PathLike):
+            return NOT_SAVED
+        members = [plain(item) for item in value]
+        return NOT_SAVED if NOT_SAVED in members else members
+    return NOT_SAVED
+
+
+def revive(argument: str, value: object, base: type[T]) -> T:
+    """An instance of `base` from what `plain` made of it. Nothing is imported to find the class."""
+    if isinstance(value, base):
+        return value
+    if isinstance(value, Mapping):
+        for kind in _subclasses(base):
+            if value.get("class_path") in (_class_path(kind), kind.__name__):
+                return kind(**value.get("init_args", {}))
+    names = ", ".join(f"{kind.__name__}(...)" for kind in _subclasses(base))
+    raise UserError(f"{argument}={value!r} is not valid. Pass one of {names}.")
+
+
+def _specification(value: object, arguments: Mapping[str, Any]) -> Any:
+    saved = plain(arguments)
+    return (
+        saved
+        if saved == NOT_SAVED
+        else {"class_path": _class_path(type(value)), "init_args": saved}
+    )
+
+
+def _class_path(kind: type) -> str:
+    """Our classes go by their public names, which stay the same when a file moves."""
+    package = __name__.partition(".")[0]
+    module = package if kind.__module__.partition(".")[0] == package else kind.__module__
+    return f"{module}.{kind.__name__}"
+
+
+def _subclasses(base: type[T]) -> Iterator[type[T]]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _subclasses(kind)

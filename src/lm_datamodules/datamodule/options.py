@@ -1,0 +1,120 @@
+"""The keywords that every DataModule takes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lightning import LightningDataModule
+
+from ..chunking import Chunking
+from ..errors import UserError, check_choice, check_flags, whole_number
+from ..loading.batches import FORMATS
+from ..tokenization import TokenizerLike
+from .hparams import NOT_SAVED, constructor_arguments, plain, revive
+from .splits import parse_split
+
+_MINIMUMS = {"seq_len": 2, "batch_size": 1, "num_workers": 0, "split_seed": 0}
+_OPTIONAL_MINIMUMS = {
+    "seed": 0,
+    "eval_batch_size": 1,
+    "max_train_tokens": 1,
+    "max_eval_tokens": 1,
+    "max_eval_samples": 1,
+}
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Options(LightningDataModule):
+    """The keywords that every DataModule takes.
+
+    Args:
+        tokenizer: A Hub name, a folder, a tokenizer.json, a tokenizer object, "char" or "byte".
+        seq_len: Tokens in a row.
+        batch_size: Rows in a training batch, per device.
+        eval_batch_size: Rows in any other batch, per device. By default, `batch_size`.
+        seed: Of the order. By default, the one given to `seed_everything`, or else 0.
+        shuffle: Whether training rows come in a new order each pass.
+        chunking: How tokens become rows. By default, `Packed()`.
+        eval_chunking: The same for evaluation. By default, `chunking` without its randomness.
+        batch_format: "hf" for a dict that `model(**batch)` takes, or "xy" for inputs and targets.
+        add_bos: Whether a document starts with BOS. By default, if the tokenizer adds one.
+        add_eos: Whether a document ends with EOS.
+        bos_token: Replaces the tokenizer's.
+        eos_token: Replaces the tokenizer's.
+        pad_token: Replaces the tokenizer's. Without one, EOS pads.
+        split: For a source with no validation split: the shares of train, validation and perhaps
+            test, such as (0.9, 0.1), which is the default, or "0.8-0.1-0.1".
+        split_seed: Of the hash that assigns documents to splits.
+        split_by: "document" assigns each by a hash of its text, and "position" cuts the tokens.
+            By default, "position" for plain text and token files, and "document" for the rest.
+        max_train_tokens: Stop reading, and downloading, the training text there.
+        max_eval_tokens: The same for validation and test. By default 10 million for a split that
+            is held out by document and for C4, and no limit for any other.
+        max_eval_samples: Evaluate on a seeded sample of this many rows.
+        skip_steps: Pairs (first, stop). Step `first` takes the rows that step `stop` would have.
+        on_data_change: What to do with a checkpoint of other data: "error", or "restart" the data.
+        num_workers: Loader processes. Reading a batch is faster than sending it through a pipe.
+        cache_dir: By default, $LM_DATAMODULES_CACHE, or else the user's cache folder.
+    """
+
+    tokenizer: TokenizerLike = "openai-community/gpt2"
+    seq_len: int = 1024
+    batch_size: int = 8
+    eval_batch_size: int | None = None
+    seed: int | None = None
+    shuffle: bool = True
+    chunking: Chunking | None = None
+    eval_chunking: Chunking | None = None
+    batch_format: Literal["hf", "xy"] = "hf"
+    add_bos: bool | None = None
+    add_eos: bool = True
+    bos_token: str | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+    split: str | Sequence[float] | None = None
+    split_seed: int = 0
+    split_by: Literal["document", "position"] | None = None
+    max_train_tokens: int | None = None
+    max_eval_tokens: int | None = None
+    max_eval_samples: int | None = None
+    skip_steps: Sequence[tuple[int, int]] = ()
+    on_data_change: Literal["error", "restart"] = "error"
+    num_workers: int = 0
+    cache_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        LightningDataModule.__init__(self)
+        arguments = constructor_arguments(self)
+        for name, value in arguments.items():
+            if isinstance(value, str) and value == NOT_SAVED:
+                raise UserError(
+                    f"{name} was an object, which a checkpoint does not hold. Pass it again: "
+                    f"load_from_checkpoint(path, {name}=...)."
+                )
+        self._check_options()
+        # Saved, but not logged: a logger refuses a name that the model has too, such as `seed`.
+        self.hparams.update({name: plain(value) for name, value in arguments.items()})
+
+    def _check_options(self) -> None:
+        for name, minimum in (_MINIMUMS | _OPTIONAL_MINIMUMS).items():
+            if (value := getattr(self, name)) is not None or name in _MINIMUMS:
+                setattr(self, name, whole_number(name, value, minimum))
+        check_flags(self, "shuffle", "add_eos", *["add_bos"] * (self.add_bos is not None))
+        check_choice("batch_format", self.batch_format, FORMATS)
+        check_choice("on_data_change", self.on_data_change, ("error", "restart"))
+        if self.split_by is not None:
+            check_choice("split_by", self.split_by, ("document", "position"))
+        if self.split is not None:
+            parse_split(self.split)
+        for name in ("chunking", "eval_chunking"):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, revive(name, value, Chunking))  # type: ignore[type-abstract]
+        self.skip_steps = [_step_range(pair) for pair in self.skip_steps]
+
+
+def _step_range(pair: Any) -> tuple[int, int]:
+    if not isinstance(pair, Sequence) or len(pair) != 2:
+        raise UserError(f"skip_steps has {pair!r}. Pass a list of pairs, such as [(1200, 1300)].")
+    first = whole_number("the first of skip_steps", pair[0], minimum=0)
+    return first, whole_number("the stop of skip_steps", pair[1], minimum=first + 1)
