@@ -150,11 +150,17 @@ class Validations(Callback):
 
 
 class SaveInValidation(Callback):
+    """Saves from inside a step, as a handler of exceptions would."""
+
     def __init__(self, path):
         self.path = path
 
-    def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+    def on_validation_batch_start(self, trainer, module, batch, batch_idx):
         if batch_idx == 2:
+            module.register_forward_hook(lambda *args: self.save(trainer))
+
+    def save(self, trainer):
+        if not self.path.exists():
             trainer.save_checkpoint(self.path)
 
 
