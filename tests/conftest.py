@@ -89,7 +89,7 @@ class LocalHub:
 def hub(shared, tmp_path_factory, monkeypatch):
     """The Hub's datasets from loopback, none of them downloaded yet. Models stay cached."""
     import datasets
-    from huggingface_hub import constants
+    from huggingface_hub import close_session, constants
 
     scratch = tmp_path_factory.mktemp("hub")
     server = LocalHub(shared, scratch / "log.txt")
@@ -112,6 +112,9 @@ def hub(shared, tmp_path_factory, monkeypatch):
     }
     for name, value in environment.items():
         monkeypatch.setenv(name, str(value))
+    # The shared HTTP client reads the proxy setting once.
+    close_session()
     yield server
+    close_session()
     server.stop()
     shutil.rmtree(scratch)

@@ -292,6 +292,8 @@ class RowsDataModule(Options, ABC):
 def _hide_warnings_with_no_remedy() -> None:
     # A batch is read faster than a worker could send it.
     warnings.filterwarnings("ignore", "The '.*' does not have many workers")
+    # The way to say that there is no validation split.
+    warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
     # Lightning's own call into torch, for every loader.
     warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)` is deprecated")
 

@@ -41,7 +41,9 @@ def batch_loader(
     workers: Workers,
     kind: type[BatchLoader] = BatchLoader,
 ) -> BatchLoader:
-    return kind(dataset, None, sampler=sampler, collate_fn=_as_is, **workers.loader_arguments())
+    return kind(
+        dataset, batch_size=None, sampler=sampler, collate_fn=_as_is, **workers.loader_arguments()
+    )
 
 
 def predict_loader(
@@ -52,7 +54,11 @@ def predict_loader(
 ) -> DataLoader[Any]:
     indexes: Any = range(sampler.rows)
     return DataLoader(
-        indexes, batch_size, sampler=sampler, collate_fn=make_batch, **workers.loader_arguments()
+        indexes,
+        batch_size=batch_size,
+        sampler=sampler,
+        collate_fn=make_batch,
+        **workers.loader_arguments(),
     )
 
 

@@ -38,7 +38,7 @@ class FileSource(Source):
             divisions = format_of(file.path).divide(file, wanted, cut_points) if wanted > 1 else []
             for start, stop in zip([0, *divisions], [*divisions, None], strict=True):
                 part = _FilePart(file, start, stop, size // (len(divisions) + 1))
-                if divisions or part.text_bytes > room:
+                if divisions or part.text_bytes >= room:
                     tasks.append([])
                     room = 0 if divisions else target
                 tasks[-1].append(part)

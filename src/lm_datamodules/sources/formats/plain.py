@@ -26,7 +26,9 @@ def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
     if file.options.separator is not None:
         yield from _separated(file, file.options.separator)
-    elif file.is_seekable and stop is None and file.path.stat().st_size <= BLOCK_BYTES:
+    elif (
+        file.is_seekable and (start, stop) == (0, None) and file.path.stat().st_size <= BLOCK_BYTES
+    ):
         yield ["".join(file.text_blocks())]
     else:
         yield LongText(partial(file.text_blocks, start, stop), start == 0, stop is None)

@@ -18,8 +18,8 @@ from transformers import (
 from transformers import logging as transformers_logging
 
 from ..errors import UserError, first_line
+from ..perplexity.models import embedding_size, find_transformer
 from ..reporting import log
-from .models import embedding_size, find_transformer
 
 
 def build_network(model: object, vocab_size: int | None) -> nn.Module:

@@ -12,11 +12,11 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from .errors import UserError, check_choice, whole_number
-from .perplexity.generation import continue_prompts
-from .perplexity.metric import IGNORED, in_float64, next_tokens, token_losses
-from .perplexity.models import Logits, check_model
-from .perplexity.networks import build_network, plain_config
+from ..errors import UserError, check_choice, whole_number
+from ..perplexity.metric import IGNORED, in_float64, next_tokens, token_losses
+from ..perplexity.models import Logits, check_model
+from .generation import continue_prompts
+from .networks import build_network, plain_config
 
 Batch = Mapping[str, Any] | Sequence[Tensor]
 
