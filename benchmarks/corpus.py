@@ -1,0 +1,105 @@
+"""A corpus with no repeated document, since repeats flatter tokenizers that cache."""
+
+import gzip
+import json
+import random
+import site
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .job import BenchmarkError, Corpus
+
+_ROW_GROUP_DOCUMENTS = 1000
+# `datasets` fails on a JSON line of over 1 MB (with pyarrow 27), so books become several documents.
+_MAX_CHARACTERS = 150_000
+
+
+def gather_documents(paths: list[Path], megabytes: float) -> list[str]:
+    """The documents in `paths`, then installed Python files, up to the size and shuffled."""
+    given = [file for path in paths for file in _text_files(path)]
+    texts = chain.from_iterable(map(_documents_in, given))
+    documents = _distinct(_cut(chain(texts, _installed_code())), megabytes)
+    # Mixed evenly, so that every process's share and every smaller corpus are alike.
+    random.Random(0).shuffle(documents)
+    return documents
+
+
+def write_corpus(documents: list[str], stem: Path) -> Corpus:
+    """Write `documents` as JSONL and as Parquet."""
+    with stem.with_suffix(".jsonl").open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
+    table = pa.table({"text": pa.array(documents, pa.string())})
+    pq.write_table(table, stem.with_suffix(".parquet"), _ROW_GROUP_DOCUMENTS)
+    return Corpus(str(stem), len(documents), sum(len(text.encode()) for text in documents) / 1e6)
+
+
+def _cut(texts: Iterable[str | None]) -> Iterator[str]:
+    for text in filter(None, texts):
+        for start in range(0, len(text), _MAX_CHARACTERS):
+            yield text[start : start + _MAX_CHARACTERS]
+
+
+def _distinct(texts: Iterable[str], megabytes: float) -> list[str]:
+    documents: dict[str, None] = {}
+    size = 0
+    for text in texts:
+        if not text.isspace() and text not in documents:
+            documents[text] = None
+            size += len(text.encode())
+            if size >= megabytes * 1e6:
+                return list(documents)
+    raise BenchmarkError(
+        f"There are only {size / 1e6:.0f} MB of distinct text. Lower --megabytes, or add --text."
+    )
+
+
+def _installed_code() -> Iterator[str]:
+    files = sorted(file for root in site.getsitepackages() for file in Path(root).rglob("*.py"))
+    random.Random(0).shuffle(files)
+    for file in files:
+        yield file.read_text(encoding="utf-8", errors="replace")
+
+
+def _plain(file: Path) -> list[str]:
+    return [file.read_text(encoding="utf-8")]
+
+
+def _json_lines(file: Path) -> Iterator[str]:
+    with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as lines:
+        yield from (json.loads(line)["text"] for line in lines if line.strip())
+
+
+def _parquet(file: Path) -> Iterator[str]:
+    for batch in pq.ParquetFile(file).iter_batches(_ROW_GROUP_DOCUMENTS):
+        yield from batch[0 if batch.num_columns == 1 else "text"].to_pylist()
+
+
+_READERS: dict[str, Callable[[Path], Iterable[str]]] = {
+    ".txt": _plain,
+    ".jsonl": _json_lines,
+    ".jsonl.gz": _json_lines,
+    ".json.gz": _json_lines,
+    ".parquet": _parquet,
+}
+
+
+def _text_files(path: Path) -> list[Path]:
+    candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
+    files = [file for file in candidates if file.is_file() and file.name.endswith(tuple(_READERS))]
+    if not files:
+        raise BenchmarkError(f"--text {path}: found no {', '.join(_READERS)} file. Check the path.")
+    return files
+
+
+def _documents_in(file: Path) -> Iterator[str]:
+    read = next(reader for suffix, reader in _READERS.items() if file.name.endswith(suffix))
+    try:
+        yield from read(file)
+    except (KeyError, ValueError) as error:
+        raise BenchmarkError(
+            f'{file}: {error}. --text takes UTF-8 text, and rows with a "text" field.'
+        ) from error
