@@ -2,13 +2,15 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
+from ...errors import UserError
 from ..base import MAX_RECORD_BYTES, Block, CutPoints
+from .json_values import record_of, text_of
 from .text_file import TextFile
 
 
@@ -26,13 +28,28 @@ def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
-    column = file.options.text_column
+    column = wanted = file.options.text_column
+    # A record that has both spellings means the exact one.
+    exact = json.dumps(wanted, ensure_ascii=False).encode()
     for lines, skipped in _whole_lines(file, start, stop):
+        if column != wanted and exact in lines:
+            column = wanted
         try:
-            yield [row.text or "" for row in _decoder(column).decode_lines(lines)]
+            texts = [row.text or "" for row in _decoder(column).decode_lines(lines)]
         except (ValueError, RecursionError):
             # msgspec is strict and names no line. Python's own parser settles the block.
-            yield list(_read_slowly(file, lines, start, skipped))
+            try:
+                texts, column = _read_slowly(file, lines, skipped)
+            except UserError:
+                # Counting the lines before this part costs a read of them, so only an error does.
+                texts, column = _read_slowly(file, lines, skipped + file.lines_before(start))
+        yield texts
+
+
+def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    for lines, skipped in _whole_lines(file, 0, None):
+        for record, line in _parse(file, lines, skipped):
+            yield record_of(file, record, line, columns)
 
 
 @lru_cache
@@ -64,38 +81,24 @@ def _whole_lines(file: TextFile, start: int, stop: int | None) -> Iterator[tuple
     yield b"".join(pending), lines
 
 
-def _read_slowly(file: TextFile, lines: bytes, start: int, skipped: int) -> Iterator[str]:
+def _read_slowly(file: TextFile, lines: bytes, skipped: int) -> tuple[list[str], str]:
+    """The texts, and the text field as the last record spells it."""
+    texts, column = [], file.options.text_column
+    for record, line in _parse(file, lines, skipped):
+        texts.append(text_of(file, record, line))
+        if record is not None:
+            column = file.find_column(record, line)
+    return texts, column
+
+
+def _parse(file: TextFile, lines: bytes, skipped: int) -> Iterator[tuple[Any, int]]:
     for number, line in enumerate(lines.splitlines(), skipped + 1):
         if not line.strip():
             continue
         try:
-            yield _parse(file, line, number)
-        except ValueError:
-            # Counting the lines before this part costs a read of them, so only an error does it.
-            yield _parse(file, line, number + file.lines_before(start))
-
-
-def _parse(file: TextFile, line: bytes, number: int) -> str:
-    try:
-        record = json.loads(line.decode("utf-8-sig"))
-    except UnicodeError as error:
-        raise file.undecodable(error, number) from None
-    except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", error)
-        raise file.error(number, f"not valid JSON ({reason}). Fix or remove the line.") from None
-    if record is None:
-        return ""
-    if not isinstance(record, dict):
-        raise file.error(number, 'not a JSON object. Write each line as {"text": "..."}.')
-    column = file.find_column(record, number)
-    text = record[column]
-    if not isinstance(text, str | None):
-        raise file.error(
-            number, f'"{column}" is of type {type(text).__name__}. Pass a text_column= of strings.'
-        )
-    try:
-        (text or "").encode()
-    except UnicodeEncodeError as error:
-        half = ascii(error.object[error.start])[1:-1]
-        raise file.error(number, f"{half} is half of a surrogate pair. Remove it.") from None
-    return text or ""
+            yield json.loads(line.decode("utf-8-sig")), number
+        except UnicodeError as error:
+            raise file.undecodable(error, number) from None
+        except (ValueError, RecursionError) as error:
+            problem = f"not valid JSON ({getattr(error, 'msg', error)}). Fix or remove the line."
+            raise file.error(number, problem) from None

@@ -1,6 +1,6 @@
-"""Parquet: a document per row. Only the text column is read."""
+"""Parquet: a document per row. Only the columns that are asked for are read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,25 +10,30 @@ from .text_file import TextFile
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
-    try:
+    with file.explained():
         groups = pq.read_metadata(file.path).num_row_groups
-    except (OSError, pa.ArrowException):
-        return []  # reading it will say what is wrong
     return sorted({groups * index // parts for index in range(parts)} - {0})
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
-    with pq.ParquetFile(file.path, buffer_size=BLOCK_BYTES, pre_buffer=False) as table:
-        column = file.find_column(table.schema_arrow.names, None)
+    return map(file.texts_in, _batches(file, None, start, stop))
+
+
+def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    for batch in _batches(file, columns, 0, None):
+        yield from file.records_in(batch, columns)
+
+
+def _batches(
+    file: TextFile, columns: Sequence[str] | None, start: int, stop: int | None
+) -> Iterator[pa.RecordBatch]:
+    with (
+        file.explained(),
+        pq.ParquetFile(file.path, buffer_size=BLOCK_BYTES, pre_buffer=False) as table,
+    ):
+        known = table.schema_arrow.names
+        names = list({file.find_column(known, None, name) for name in columns or [None]})
         for index in range(start, table.num_row_groups if stop is None else stop):
             group = table.metadata.row_group(index)
             rows = max(1, min(8192, group.num_rows * BLOCK_BYTES // (group.total_byte_size + 1)))
-            for batch in table.iter_batches(rows, [index], [column], use_threads=False):
-                texts = batch.column(0).to_pylist()
-                if not all(isinstance(text, str | None) for text in texts):
-                    raise file.error(
-                        None,
-                        f'"{column}" is of type {batch.column(0).type}. Pass a text_column= of '
-                        "strings.",
-                    )
-                yield [text or "" for text in texts]
+            yield from table.iter_batches(rows, [index], names, use_threads=False)

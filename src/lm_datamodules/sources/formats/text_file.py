@@ -2,17 +2,22 @@
 
 import codecs
 import io
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 
-from ...errors import UserError
+from ...errors import UserError, first_line
 from ...reporting import printable
 from ..base import BLOCK_BYTES, MAX_RECORD_BYTES
+from .columns import find_column, texts_of
 
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_LFS_POINTER = b"version https://git-lfs"
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,9 @@ class TextOptions:
     encoding: str = "utf-8"
 
     def __post_init__(self) -> None:
+        for name in ("text_column", "encoding", *["separator"] * (self.separator is not None)):
+            if not isinstance(value := getattr(self, name), str):
+                raise UserError(f"{name}={value!r} is not valid. Pass a string.")
         if self.separator == "":
             raise UserError('separator="" is empty. Pass the text between documents, or None.')
         try:
@@ -54,12 +62,22 @@ class TextFile:
 
     def byte_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         compression = _COMPRESSIONS.get(self.path.suffix.lower())
-        with pa.input_stream(self.path, compression=compression) as stream:
-            if start:
-                stream.seek(start)
-            while block := stream.read(min(BLOCK_BYTES, stop - start if stop else BLOCK_BYTES)):
-                start += len(block)
-                yield block
+        # Only a compressed file can fail part of the way through, so only its lines are counted.
+        line = 1 if compression else None
+        try:
+            if compression and not self.path.stat().st_size:
+                raise OSError("it is empty")
+            with pa.input_stream(self.path, compression=compression) as stream:
+                if start:
+                    stream.seek(start)
+                while block := stream.read(min(BLOCK_BYTES, stop - start if stop else BLOCK_BYTES)):
+                    if start == 0:
+                        self._check_is_text(block[:_SAMPLE_BYTES])
+                    start += len(block)
+                    line = line and line + block.count(b"\n")
+                    yield block
+        except (OSError, pa.ArrowException) as error:
+            raise self._unreadable(error, line) from error
 
     def text_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
         """The text with no BOM, and with every line ending in a newline alone."""
@@ -80,14 +98,13 @@ class TextFile:
         return sum(block.count(b"\n") for block in self.byte_blocks(0, offset)) if offset else 0
 
     def error(self, line: int | None, problem: str) -> UserError:
-        place = self.path if line is None else f"{self.path}, line {line}"
-        return UserError(printable(f"{place}: {problem}"))
+        return UserError(printable(f"{self._place(line)}: {problem}"))
 
-    def undecodable(self, error: UnicodeError, first_line: int) -> UserError:
+    def undecodable(self, error: UnicodeError, line: int) -> UserError:
         if isinstance(error, UnicodeDecodeError):
-            first_line += error.object.count(b"\n", 0, error.start)
+            line += error.object.count(b"\n", 0, error.start)
         return self.error(
-            first_line,
+            line,
             f"this is not {self.options.encoding} text. Pass the file's encoding, such as "
             'encoding="cp1252" or encoding="utf-16".',
         )
@@ -95,21 +112,64 @@ class TextFile:
     def too_long(self, line: int) -> UserError:
         return self.error(
             line,
-            f"a record is longer than the limit of {MAX_RECORD_BYTES // 2**20} MiB. Split it, or "
-            "save it as a plain text file of its own, which may be of any size.",
+            f"a record is longer than the limit of {MAX_RECORD_BYTES // 2**20} MiB. Split it, "
+            "write one record a line as JSON Lines, or save it as a plain text file of its own, "
+            "which may be of any size.",
         )
 
-    def find_column(self, names: Iterable[str], line: int | None) -> str:
-        """The text column as the file spells it, which may be in another case."""
-        wanted, names = self.options.text_column, list(names)
-        if wanted in names:
-            return wanted
-        alike = [name for name in names if name.strip().casefold() == wanted.casefold()]
-        if len(alike) == 1:
-            return alike[0]
-        found = ", ".join(f'"{name[:40]}"' for name in names[:10]) or "none"
-        guess = next(iter(alike or names), "...")[:40]
-        raise self.error(line, f'no "{wanted}" field (found: {found}). Pass text_column="{guess}".')
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turns Arrow's and the system's errors into ones that name this file."""
+        try:
+            yield
+        except (OSError, pa.ArrowException) as error:
+            raise self._unreadable(error, None) from error
+
+    def find_column(self, names: Iterable[str], line: int | None, column: str | None = None) -> str:
+        """`column`, or else the text column, as the file spells it."""
+        wanted = self.options.text_column if column is None else column
+        return find_column(wanted, names, self._place(line), column is None)
+
+    def texts_in(self, batch: pa.RecordBatch, column: str | None = None) -> list[str]:
+        """The text column or else `column`, where a number counts as text."""
+        name = self.find_column(batch.schema.names, None, column)
+        return texts_of(batch.column(name), name, self._place(None), column is not None)
+
+    def records_in(
+        self, batch: pa.RecordBatch, columns: Sequence[str]
+    ) -> Iterator[tuple[str, ...]]:
+        return zip(*(self.texts_in(batch, column) for column in columns), strict=True)
+
+    def _place(self, line: int | None) -> str:
+        return str(self.path) if line is None else f"{self.path}, line {line}"
+
+    def _check_is_text(self, head: bytes) -> None:
+        """Refuses what would decode without an error, but to nonsense."""
+        if head.startswith(_LFS_POINTER):
+            raise self._lfs_pointer()
+        if head.startswith(codecs.BOM_UTF8) and not self.is_utf8:
+            raise self.error(1, "this starts as UTF-8 text does. Leave encoding= out.")
+        if b"\0" in head and "\0" not in (self.options.separator or ""):
+            text = head.decode(self.options.encoding, "replace")
+            # Text may hold a stray NUL. UTF-16 and arrays of numbers hold many.
+            if text.count("\0") > max(1, len(text) // 20):
+                raise self.undecodable(UnicodeError(), 1)
+
+    def _unreadable(self, error: Exception, line: int | None) -> UserError:
+        if os.access(self.path, os.R_OK) and self.path.is_file():
+            with self.path.open("rb") as raw:
+                if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    return self._lfs_pointer()
+        where = f" from line {line} on" if line else ""
+        return UserError(
+            printable(
+                f"{self.path} cannot be read{where}: {first_line(error)}. If it is cut off or "
+                "damaged, copy or download it again."
+            )
+        )
+
+    def _lfs_pointer(self) -> UserError:
+        return self.error(1, "this is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
 def _then_empty(blocks: Iterator[bytes]) -> Iterator[bytes]:

@@ -1,0 +1,54 @@
+"""Arrow's IPC file and stream formats: a document per row."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import pyarrow as pa
+
+from ..base import BLOCK_BYTES, Block, CutPoints
+from .text_file import TextFile
+
+_FILE_MAGIC = b"ARROW1"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
+def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
+    with file.explained(), pa.memory_map(str(file.path)) as mapped:
+        if _is_stream(mapped):
+            batches = sum(1 for _ in pa.ipc.open_stream(mapped))
+        else:
+            batches = pa.ipc.open_file(mapped).num_record_batches
+    return sorted({batches * index // parts for index in range(parts)} - {0})
+
+
+def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
+    return map(file.texts_in, _batches(file, start, stop))
+
+
+def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    for batch in _batches(file, 0, None):
+        yield from file.records_in(batch, columns)
+
+
+def _batches(file: TextFile, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
+    with file.explained(), pa.memory_map(str(file.path)) as mapped:
+        if _is_stream(mapped):
+            batches: Iterator[pa.RecordBatch] = islice(pa.ipc.open_stream(mapped), start, stop)
+        else:
+            reader = pa.ipc.open_file(mapped)
+            batches = map(reader.get_batch, range(reader.num_record_batches)[start:stop])
+        for batch in batches:
+            # Arrow trusts a file's offsets, and a damaged one would crash the process.
+            batch.validate(full=True)
+            rows = max(1, min(8192, batch.num_rows * BLOCK_BYTES // (batch.nbytes + 1)))
+            for first in range(0, batch.num_rows, rows):
+                yield batch.slice(first, rows)
+
+
+def _is_stream(mapped: pa.MemoryMappedFile) -> bool:
+    if mapped.read_at(len(_FILE_MAGIC), 0) == _FILE_MAGIC:
+        return False
+    # Arrow reads a stream that was cut between two batches as if it were whole.
+    if mapped.read_at(8, max(0, mapped.size() - 8)) != _END_OF_STREAM:
+        raise OSError("it does not end as an Arrow file does")
+    return True
