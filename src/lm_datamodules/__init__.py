@@ -4,8 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .chunking import Packed
+    from .chunking import BestFit, Packed, PerDocument, Sliding
+    from .corpora.babylm import BabyLMDM
+    from .corpora.bookcorpus import BookCorpusDM
+    from .corpora.c4 import C4DM
+    from .corpora.fineweb_edu import FineWebEduDM
+    from .corpora.hub import HubCorpus, HubDataModule
+    from .corpora.huggingface import HuggingFaceDM
+    from .corpora.openwebtext import OpenWebTextDM
+    from .corpora.pg19 import PG19DM
+    from .corpora.prompts import PromptDM
+    from .corpora.redpajama import RedPajamaDM
+    from .corpora.shakespeare import ShakespeareDM
     from .corpora.text_files import TextFilesDM
+    from .corpora.tinystories import TinyStoriesDM
+    from .corpora.token_files import TokenFilesDM
     from .corpora.wikitext import WikiTextDM
     from .datamodule import LMDataModule
     from .model import CausalLM
@@ -16,11 +29,28 @@ if TYPE_CHECKING:
 
 # Names are imported on first use: torch and Lightning take seconds to load.
 _MODULES = {
+    "C4DM": "corpora.c4",
+    "PG19DM": "corpora.pg19",
+    "BabyLMDM": "corpora.babylm",
+    "BestFit": "chunking",
+    "BookCorpusDM": "corpora.bookcorpus",
     "CausalLM": "model",
+    "FineWebEduDM": "corpora.fineweb_edu",
+    "HubCorpus": "corpora.hub",
+    "HubDataModule": "corpora.hub",
+    "HuggingFaceDM": "corpora.huggingface",
     "LMDataModule": "datamodule",
+    "OpenWebTextDM": "corpora.openwebtext",
     "Packed": "chunking",
+    "PerDocument": "chunking",
     "PerplexityCallback": "perplexity.callback",
+    "PromptDM": "corpora.prompts",
+    "RedPajamaDM": "corpora.redpajama",
+    "ShakespeareDM": "corpora.shakespeare",
+    "Sliding": "chunking",
     "TextFilesDM": "corpora.text_files",
+    "TinyStoriesDM": "corpora.tinystories",
+    "TokenFilesDM": "corpora.token_files",
     "TokenPerplexity": "perplexity.metric",
     "WikiTextDM": "corpora.wikitext",
     "evaluate_perplexity": "perplexity.evaluate",
@@ -28,11 +58,28 @@ _MODULES = {
 }
 
 __all__ = [
+    "C4DM",
+    "PG19DM",
+    "BabyLMDM",
+    "BestFit",
+    "BookCorpusDM",
     "CausalLM",
+    "FineWebEduDM",
+    "HubCorpus",
+    "HubDataModule",
+    "HuggingFaceDM",
     "LMDataModule",
+    "OpenWebTextDM",
     "Packed",
+    "PerDocument",
     "PerplexityCallback",
+    "PromptDM",
+    "RedPajamaDM",
+    "ShakespeareDM",
+    "Sliding",
     "TextFilesDM",
+    "TinyStoriesDM",
+    "TokenFilesDM",
     "TokenPerplexity",
     "WikiTextDM",
     "evaluate_perplexity",

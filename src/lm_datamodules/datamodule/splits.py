@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ..errors import UserError
-from ..store import TokenStore
 
 SPLITS = ("train", "val", "test")
 _DEFAULT = (0.9, 0.1)
@@ -23,8 +22,8 @@ class Share(NamedTuple):
     def is_whole(self) -> bool:
         return self.high - self.low == 1
 
-    def of(self, whole: TokenStore) -> TokenStore:
-        return whole.view(int(len(whole) * float(self.low)), int(len(whole) * float(self.high)))
+    def bounds(self, count: int) -> tuple[int, int]:
+        return int(count * float(self.low)), int(count * float(self.high))
 
 
 def parse_split(split: str | Sequence[float]) -> list[Fraction]:

@@ -103,8 +103,11 @@ class LMDataModule(RowsDataModule):
         """Without a limit, holding out documents would read all of a corpus of any size."""
         return None if share.is_whole or self._is_cut_by_position(share) else DEFAULT_EVAL_TOKENS
 
+    def _default_chunking(self, split: str) -> Chunking:
+        return Packed()
+
     def _chunking(self, split: str) -> Chunking:
-        chunking = self.chunking or Packed()
+        chunking = self.chunking or self._default_chunking(split)
         return chunking if split == "train" else self.eval_chunking or chunking.for_evaluation()
 
     def _shares(self) -> dict[str, Share]:
@@ -139,7 +142,8 @@ class LMDataModule(RowsDataModule):
         if split != "train":
             limit = self.max_eval_tokens or self._default_eval_tokens(share)
         if self._is_cut_by_position(share):
-            store = share.of(self._tokens(Share(share.origin), None, executor))
+            whole = self._tokens(Share(share.origin), None, executor)
+            store = whole.view(*share.bounds(len(whole)))
         else:
             store = self._tokens(share, limit, executor)
         if limit is not None and len(store) > limit:
@@ -169,11 +173,12 @@ class LMDataModule(RowsDataModule):
             self._uncached[share, limit] = store
         return store
 
-    def _markers(self) -> tuple[int | None, int | None]:
+    def _markers(self, with_eos: bool = True) -> tuple[int | None, int | None]:
         """The ids to put before and after each document."""
         tokenizer = self._tokenizer
         add_bos = bool(tokenizer.prefix) if self.add_bos is None else self.add_bos
-        wanted = {"bos": (add_bos, tokenizer.bos_id), "eos": (self.add_eos, tokenizer.eos_id)}
+        add_eos = self.add_eos and with_eos
+        wanted = {"bos": (add_bos, tokenizer.bos_id), "eos": (add_eos, tokenizer.eos_id)}
         for role, (is_added, id_) in wanted.items():
             if is_added and id_ is None:
                 raise UserError(
@@ -181,4 +186,4 @@ class LMDataModule(RowsDataModule):
                     f'with. Name one of its tokens with {role}_token="...", or pass '
                     f"add_{role}=False."
                 )
-        return tokenizer.bos_id if add_bos else None, tokenizer.eos_id if self.add_eos else None
+        return tokenizer.bos_id if add_bos else None, tokenizer.eos_id if add_eos else None

@@ -1,6 +1,6 @@
 """Splitting a source by a seeded hash of each document, so that duplicates never straddle."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -9,10 +9,23 @@ import xxhash
 from .base import Block, CutPoints, LongText, Part, PartOfParts, Source
 
 
+def hash_falls_in(low: Fraction, high: Fraction, seed: int) -> Callable[[str | LongText], bool]:
+    """A test of whether a text's hash, as a fraction of the largest, is in `[low, high)`."""
+    first, stop = int(low * 2**64), int(high * 2**64)
+
+    def test(text: str | LongText) -> bool:
+        if isinstance(text, str):
+            return first <= xxhash.xxh3_64_intdigest(text.encode(), seed) < stop
+        hasher = xxhash.xxh3_64(seed=seed)
+        for chunk in text.chunks():
+            hasher.update(chunk.encode())
+        return first <= hasher.intdigest() < stop
+
+    return test
+
+
 @dataclass
 class HashedShare(Source):
-    """The documents whose hash, as a fraction of the largest, is in `[low, high)`."""
-
     source: Source
     low: Fraction
     high: Fraction
@@ -27,31 +40,21 @@ class HashedShare(Source):
         return whole and {"of": whole, "hashes": [str(self.low), str(self.high), self.seed]}
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
-        low, high = int(self.low * 2**64), int(self.high * 2**64)
         # No cuts: a document is hashed whole.
-        return [_SharePart([part], low, high, self.seed) for part in self.source.parts()]
+        return [_SharePart([part], self.low, self.high, self.seed) for part in self.source.parts()]
 
 
 @dataclass
 class _SharePart(PartOfParts):
-    low: int
-    high: int
+    low: Fraction
+    high: Fraction
     seed: int
 
     def read(self) -> Iterator[Block]:
-        low, high, seed = self.low, self.high, self.seed
+        is_kept = hash_falls_in(self.low, self.high, self.seed)
         for block in super().read():
             if isinstance(block, list):
-                yield [
-                    row
-                    for row in block
-                    if low <= xxhash.xxh3_64_intdigest(row.encode(), seed) < high
-                ]
-            elif low <= self._hash_long(block) < high:
+                # Empty rows belong to no split, so the first one counts them all.
+                yield [row for row in block if (is_kept(row) if row else self.low == 0)]
+            elif is_kept(block):
                 yield block
-
-    def _hash_long(self, text: LongText) -> int:
-        hasher = xxhash.xxh3_64(seed=self.seed)
-        for chunk in text.chunks():
-            hasher.update(chunk.encode())
-        return hasher.intdigest()

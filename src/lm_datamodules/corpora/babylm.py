@@ -1,0 +1,77 @@
+"""BabyLM."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+from ..datamodule import LMDataModule
+from ..errors import UserError
+from ..sources.base import Source
+from ..sources.files import FileSource
+from ..sources.formats import TextOptions
+from ..sources.hub import HubSource, Repository
+from ..sources.paths import PathsLike, find_files
+
+_ENDINGS = {"train": "train", "val": "dev", "test": "test"}
+
+
+@dataclass(eq=False, repr=False)
+class BabyLMDM(LMDataModule):
+    """The BabyLM challenge's text, of the kind and amount a child meets. A file is a document.
+
+    Args:
+        path: A folder with `*.train`, `*.dev` and `*.test` files at any depth, in place of the Hub.
+        use_only: Keep the files whose names contain one of these, such as ["childes"].
+        repo: Of the training files. "BabyLM-community/BabyLM-2026-Strict" is ten times the size.
+        revision: Of `repo`.
+        val_repo: Of the validation files.
+        test_repo: Of the test files.
+    """
+
+    path: PathsLike | None = None
+    _: KW_ONLY
+    use_only: str | Sequence[str] | None = None
+    repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-2026-Strict-Small"
+    revision: str | None = None
+    val_repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-dev"
+    test_repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-Test"
+
+    def _find_sources(self) -> dict[str, Source]:
+        sources: dict[str, Source] = {}
+        if self.path is not None:
+            found = find_files(self.path, "path", lambda file: _split_of(file) is not None)
+            for split in _ENDINGS:
+                if paths := self._chosen(found, split, self.path):
+                    sources[split] = FileSource(paths, TextOptions())
+            return sources
+        for split, repo in zip(_ENDINGS, (self.repo, self.val_repo, self.test_repo), strict=True):
+            revision = self.revision if split == "train" else None
+            repository = Repository(os.fspath(repo), self._cache, revision)
+            files = {Path(file.name): file for file in repository.files()}
+            if chosen := [files[path] for path in self._chosen(sorted(files), split, repo)]:
+                sources[split] = HubSource(repository, chosen, TextOptions(), repository.repo)
+        return sources
+
+    def _chosen(self, paths: list[Path], split: str, place: object) -> list[Path]:
+        paths = [path for path in paths if _split_of(path) == split]
+        wanted = [self.use_only] if isinstance(self.use_only, str) else self.use_only or [""]
+        for part in wanted if split == "train" else ():
+            if not any(part.lower() in path.name.lower() for path in paths):
+                names = ", ".join(path.name for path in paths) or "none"
+                raise UserError(
+                    f"{place} has no *{part and part + '*'}.train file (found: {names}). Check "
+                    "use_only=, and path= or repo=."
+                )
+        return [path for path in paths if any(part.lower() in path.name.lower() for part in wanted)]
+
+    def _default_split_by(self) -> str:
+        return "position"
+
+
+def _split_of(path: Path) -> str | None:
+    for split, ending in _ENDINGS.items():
+        if re.search(rf"\.{ending}(\.txt)?$", path.name, re.IGNORECASE):
+            return split
+    return None

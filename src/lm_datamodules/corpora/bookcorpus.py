@@ -1,0 +1,29 @@
+"""BookCorpus."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from ..sources.base import Source
+from ..sources.regrouped import Regrouped
+from .hub import HubCorpus, HubDataModule
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BookCorpusDM(HubDataModule):
+    """Self-published novels (Zhu et al., 2015), in passages of 64 sentences, with 10% held out."""
+
+    corpus = HubCorpus("rojagtap/bookcorpus")
+
+    split_seed: int = 42
+
+    def _find_sources(self) -> dict[str, Source]:
+        sentences = super()._find_sources()["train"]
+        return {"train": Regrouped(sentences, passages_of_64, across_parts=False)}
+
+
+def passages_of_64(lines: Iterable[str]) -> Iterator[str]:
+    """The files do not mark where books end, and single sentences would leak across the split."""
+    sentences = filter(None, lines)
+    while passage := list(islice(sentences, 64)):
+        yield " ".join(passage)

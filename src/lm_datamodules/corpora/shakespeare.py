@@ -1,0 +1,74 @@
+"""Tiny Shakespeare."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Literal
+
+from torch.hub import download_url_to_file
+
+from ..cache import build_lock
+from ..chunking import Chunking, Packed, Sliding
+from ..datamodule import LMDataModule
+from ..errors import UserError, first_line
+from ..sources.base import Source
+from ..sources.files import FileSource
+from ..sources.formats import TextOptions, is_text_file
+from ..sources.paths import PathsLike, find_files
+from ..tokenization import TokenizerLike
+
+URL = "https://raw.githubusercontent.com/{repo}/{revision}/data/tinyshakespeare/input.txt"
+SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+SIZE = 1_115_394
+
+
+@dataclass(eq=False, repr=False)
+class ShakespeareDM(LMDataModule):
+    """The megabyte of Shakespeare from Karpathy's char-rnn, a character at a time.
+
+    By default it trains on `Sliding(1)` and evaluates on `Packed()`, split 90/10 by position.
+
+    Args:
+        path: A local input.txt, in place of the download.
+        repo: The GitHub repository to download from.
+        revision: Its branch, tag or commit.
+    """
+
+    path: PathsLike | None = None
+    _: KW_ONLY
+    repo: str = "karpathy/char-rnn"
+    revision: str = "master"
+    tokenizer: TokenizerLike = "char"
+    seq_len: int = 256
+    batch_format: Literal["hf", "xy"] = "xy"
+    add_bos: bool | None = False
+    add_eos: bool = False
+
+    def _find_sources(self) -> dict[str, Source]:
+        paths = find_files(self.path or self._download(), "path", is_text_file)
+        return {"train": FileSource(paths, TextOptions())}
+
+    def _default_split_by(self) -> str:
+        return "position"
+
+    def _default_chunking(self, split: str) -> Chunking:
+        return Sliding() if split == "train" else Packed()
+
+    def _download(self) -> Path:
+        path = self._cache / "downloads" / "tiny-shakespeare.txt"
+        if _is_whole(path):
+            return path
+        url = URL.format(repo=self.repo, revision=self.revision)
+        with build_lock(path):
+            try:
+                if not _is_whole(path):
+                    download_url_to_file(url, str(path), SHA256, progress=False)
+            except (OSError, RuntimeError) as error:
+                raise UserError(
+                    f"Could not get {url} ({first_line(error)}). Check the network. If it has "
+                    "moved, pass repo= or revision=. To read a local copy, pass path=."
+                ) from error
+        return path
+
+
+def _is_whole(path: Path) -> bool:
+    return path.exists() and path.stat().st_size == SIZE

@@ -1,0 +1,54 @@
+"""Prompts and their targets, from a list, files or a dataset."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..errors import UserError
+from .formats import has_rows, read_records
+from .paths import find_files
+
+
+class Record(NamedTuple):
+    prompt: str
+    target: str = ""
+
+
+def load_records(data: Any, argument: str, columns: Sequence[str], encoding: str) -> list[Record]:
+    """`columns` names the prompt's field and, if there is one, the target's."""
+    if _is_paths(data):
+        paths = find_files(data, argument, has_rows)
+        rows: Iterable[Any] = (row for p in paths for row in read_records(p, columns, encoding))
+    elif isinstance(data, Iterable) and not isinstance(data, Mapping):
+        rows = data
+    else:
+        raise UserError(
+            f"{argument}= got a {type(data).__name__}. Pass a list of records, a file or a dataset."
+        )
+    return list(_checked(rows, argument, columns))
+
+
+def _is_paths(data: Any) -> bool:
+    members = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+    return len(members) > 0 and all(isinstance(member, str | os.PathLike) for member in members)
+
+
+def _checked(rows: Iterable[Any], argument: str, columns: Sequence[str]) -> Iterator[Record]:
+    for number, row in enumerate(rows):
+        place = f"{argument}, record {number}"
+        if isinstance(row, Mapping):
+            if missing := [column for column in columns if column not in row]:
+                found = ", ".join(f'"{name}"' for name in row)
+                raise UserError(
+                    f'{place}: no "{missing[0]}" field (found: {found}). Pass prompt_column= and '
+                    "target_column=."
+                )
+            row = [row[column] for column in columns]
+        is_pair = isinstance(row, Sequence) and not isinstance(row, str) and len(row) in (1, 2)
+        if not is_pair or not all(isinstance(value, str | int | None) for value in row):
+            raise UserError(f"{place}: pass a prompt and a target as strings, in a dict or a pair.")
+        record = Record(*("" if value is None else str(value) for value in row))
+        if record.prompt:
+            yield record
+        elif record.target:
+            raise UserError(f"{place}: the prompt is empty. Fill it in, or remove the record.")
