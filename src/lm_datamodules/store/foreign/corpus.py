@@ -1,0 +1,98 @@
+"""From the paths that a user gives to the token files of each split, and on to a store."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import UserError
+from ...reporting import counted
+from ...sources.paths import PathsLike, find_files
+from ..token_store import TokenStore
+from .detection import is_token_file, open_token_file
+from .fingerprint import fingerprint
+from .naming import named_splits
+from .token_file import TokenFile
+
+
+def open_splits(
+    path: PathsLike,
+    val_path: PathsLike | None,
+    test_path: PathsLike | None,
+    dtype: np.dtype[Any] | None,
+    *,
+    must_train: bool,
+) -> dict[str, list[TokenFile]]:
+    """A file that is named for evaluation is trained on only if no other is, and one must be."""
+    given = {
+        split: _open_all(paths, f"{split}_path", dtype)
+        for split, paths in (("val", val_path), ("test", test_path))
+        if paths is not None
+    }
+    taken = {os.path.realpath(file.head.path) for files in given.values() for file in files}
+    found = _open_all(path, "path", dtype)
+    if taken:
+        found = [file for file in found if os.path.realpath(file.head.path) not in taken] or found
+    folders = filter(os.path.isdir, map(_absolute, _entries(path)))
+    names = named_splits([file.head.path for file in found], folders)
+    if must_train and "train" not in names:
+        return {"train": found} | given
+    named: dict[str, list[TokenFile]] = {}
+    for name, file in zip(names, found, strict=True):
+        named.setdefault(name, []).append(file)
+    return named | given
+
+
+def store_of(files: Sequence[TokenFile], vocab_size: int | None) -> TokenStore:
+    label = str(files[0].head.path)
+    if len(files) > 1:
+        label += f" (with {counted(len(files) - 1, 'more file')})"
+    shards = [file.shard for file in files]
+    return TokenStore(shards, label, fingerprint(files), vocab_size=vocab_size)
+
+
+def _open_all(paths: PathsLike, argument: str, dtype: np.dtype[Any] | None) -> list[TokenFile]:
+    files = []
+    for entry in _entries(paths):
+        opened = [file for path in _find(entry, argument) if (file := open_token_file(path, dtype))]
+        _check_one_corpus(opened, argument)
+        files += opened
+    if not files:
+        raise UserError(f"{argument}={paths!r} holds no tokens. Pass files that are not empty.")
+    return files
+
+
+def _entries(paths: PathsLike) -> Sequence[str | os.PathLike[str]]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths
+
+
+def _absolute(entry: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(entry))
+
+
+def _find(entry: str | os.PathLike[str], argument: str) -> list[Path]:
+    if isinstance(entry, str | os.PathLike):
+        # Megatron's pair goes by its stem, or by either file.
+        name = _absolute(entry)
+        tokens = f"{name.removesuffix('.idx')}.bin"
+        if (name.endswith(".idx") or not os.path.exists(name)) and os.path.isfile(tokens):
+            return [Path(tokens)]
+    found = find_files([entry], argument, is_token_file)
+    # A glob may match sidecars too.
+    return [path for path in found if is_token_file(path)] or found
+
+
+def _check_one_corpus(files: list[TokenFile], argument: str) -> None:
+    """Ids from two tokenizers would train without complaint."""
+    for examples in (
+        {file.kind: file for file in files},
+        {f"tokenizer {file.tokenizer}": file for file in files if file.tokenizer},
+    ):
+        if len(examples) > 1:
+            both = " and ".join(f"{f.head.path} ({what})" for what, f in [*examples.items()][:2])
+            raise UserError(
+                f"{argument} mixes different corpora: {both}. Name one or, if they do share a "
+                "tokenizer, pass a list with an entry for each."
+            )
