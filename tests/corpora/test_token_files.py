@@ -178,9 +178,11 @@ def test_dolma(dtype, eos, count):
     assert (tokens_of("."), documents_of(".", len(ids))) == (ids, lengths)
 
 
-def test_a_long_dolma_sidecar_is_read_only_for_its_documents():
-    write_dolma("a", [5, 6, 7] * 100, [*range(3, 298, 3), 999])
-    assert tokens_of("a.npy") == [5, 6, 7] * 100
+@pytest.mark.parametrize("dtype", ["<u2", "<u4"])
+@pytest.mark.parametrize("eos", [0, 50279])
+def test_a_long_dolma_sidecar_is_read_only_for_its_documents(dtype, eos):
+    write_dolma("a", [5, 6, eos] * 100, [*range(3, 298, 3), 999], dtype)
+    assert tokens_of("a.npy") == [5, 6, eos] * 100
     with pytest.raises(UserError, match=r"a\.csv\.gz is damaged"):
         documents_of("a.npy", 300)
 

@@ -54,8 +54,8 @@ def _item_size_by_end_token(head: Head, ends: NDArray[np.int64]) -> int | None:
     for size in (2, 4):
         if head.size % size == 0 and ends.min() > 0 and ends.max() <= head.size // size:
             last_ids = content.view(f"<u{size}")[ends - 1]
-            # Zeros prove nothing: they are also the upper halves of wider ids.
-            if last_ids[0] and (last_ids == last_ids[0]).all():
+            # Zeros at even ends alone prove nothing: they may be the upper halves of wider ids.
+            if (last_ids[0] or (ends % 2).any()) and (last_ids == last_ids[0]).all():
                 sizes.append(size)
     return sizes[0] if len(sizes) == 1 else None
 
