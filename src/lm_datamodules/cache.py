@@ -1,5 +1,6 @@
 """The cache folder, and safe ways to write in it."""
 
+import errno
 import hashlib
 import json
 import os
@@ -15,10 +16,20 @@ from platformdirs import user_cache_path
 from .errors import UserError
 from .reporting import log
 
+# Marks a folder as a cache, by the Cache Directory Tagging convention: backups can skip it, and a
+# cache inside a folder of text is not taken for text.
+CACHE_TAG = "CACHEDIR.TAG"
+
 
 def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
     chosen = cache_dir or os.environ.get("LM_DATAMODULES_CACHE")
     return Path(chosen or user_cache_path("lm-datamodules")).expanduser().absolute()
+
+
+def make_cache_folder(folder: Path) -> None:
+    if not (folder / CACHE_TAG).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
 
 
 def digest_of(value: object) -> str:
@@ -51,6 +62,10 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+    except PermissionError as error:
+        raise UserError(
+            f"{path} cannot be read. Have its owner allow that, or pass another cache_dir=."
+        ) from error
 
 
 @contextmanager
@@ -58,7 +73,7 @@ def build_lock(target: Path) -> Iterator[None]:
     """Be the only process that builds `target`. The system frees the lock of one that dies."""
     lock = FileLock(target.with_name(f"{target.name}.lock"))
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_cache_folder(target.parent)
         try:
             lock.acquire(blocking=False)
         except Timeout:
@@ -72,5 +87,12 @@ def build_lock(target: Path) -> Iterator[None]:
         ) from error
     try:
         yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS):
+            raise
+        raise UserError(
+            f"Could not write the cache {target}: {error.strerror}. Make room or pass another "
+            "cache_dir=, then run again: finished work is kept."
+        ) from error
     finally:
         lock.release()

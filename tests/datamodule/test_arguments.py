@@ -9,7 +9,7 @@ import pytest
 from lightning import Trainer
 
 import lm_datamodules
-from lm_datamodules import CausalLM, Packed, TextFilesDM, WikiTextDM
+from lm_datamodules import CausalLM, LMDataModule, Packed, TextFilesDM, WikiTextDM
 
 from support import quiet_trainer, sentences, write_jsonl
 from support.tokenizers import backend
@@ -30,6 +30,7 @@ from support.training import Recorder, numbered_data, write_numbered
         ({"tokenizer": backend()}, "no EOS.*eos_token=.*add_eos=False"),
         ({"tokenizer": backend(), "eos_token": "<end>"}, "'<end>' is not a token"),
         ({"batch_size": 999}, "too little training text.*999.*Lower batch_size or seq_len"),
+        ({"eos_token": 10}, "eos_token=10 .* a string"),
         ({"encoding": "ebcdic-9"}, "encoding='ebcdic-9'"),
     ],
 )
@@ -38,6 +39,21 @@ def test_bad_arguments(text_file, options, message):
         quiet_trainer(max_steps=1).fit(
             Recorder(), TextFilesDM(text_file, **{"tokenizer": "byte", "seq_len": 32} | options)
         )
+
+
+def test_documents_that_are_one_string():
+    class OneString(LMDataModule):
+        def documents(self, split):
+            return "some text"
+
+    with pytest.raises(ValueError, match="returned a string"):
+        OneString(tokenizer="byte").setup()
+
+
+def test_a_broken_link(tmp_path):
+    (tmp_path / "a.txt").symlink_to("gone")
+    with pytest.raises(ValueError, match="a.txt is a broken link"):
+        TextFilesDM(tmp_path, tokenizer="byte").setup()
 
 
 def test_an_unknown_wikitext():

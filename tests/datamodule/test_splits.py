@@ -52,7 +52,10 @@ def test_limits_take_a_prefix_and_leave_the_other_split_alone(tmp_path, split_by
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on(tmp_path):
     for name in ("a", "b"):
         write_jsonl(tmp_path / f"{name}.jsonl", [name])
-    data = data_for(tmp_path, val_path=tmp_path / "b.jsonl")
+    (tmp_path / ".link").symlink_to(tmp_path)
+    data = data_for(tmp_path, val_path=tmp_path / ".link/b.jsonl")
     assert (documents_of(data, "train"), documents_of(data, "val")) == (["a"], ["b"])
+    with pytest.raises(ValueError, match="a.jsonl twice"):
+        data_for([tmp_path, tmp_path / ".link/a.jsonl"]).setup()
     with pytest.raises(ValueError, match="has one of its own"):
         data_for(tmp_path, val_path=tmp_path / "b.jsonl", split=(0.5, 0.5)).setup()

@@ -46,6 +46,8 @@ def test_each_epoch_is_new_and_drops_other_rows(path):
     assert len(loader) == 10
     assert len(set(first)) == len(set(second)) == 100
     assert set(first) != set(second)
+    data = numbered_data(path, batch_size=10)
+    assert [rows_of(data.train_dataloader()) for _ in range(2)] == [first, second]
     loader.sampler.set_epoch(0)
     assert rows_of(loader) == first
     assert rows_of(islice(numbered_data(path, batch_size=10).iter_batches(), 20)) == first + second

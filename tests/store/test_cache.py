@@ -100,6 +100,25 @@ def test_a_truncated_file_is_rebuilt(corpus, cache, damaged):
     assert stream_of(data_for(corpus)) == TOKENS
 
 
+def test_a_copy_that_was_allocated_but_not_finished_is_rebuilt(corpus, cache):
+    data_for(corpus).prepare_data()
+    (file,) = cache.glob("tokens/*/*.bin")
+    file.write_bytes(file.read_bytes()[:100].ljust(file.stat().st_size, b"\0"))
+    assert stream_of(data_for(corpus)) == TOKENS
+
+
+def test_a_cache_inside_the_corpus_is_not_read_as_text(corpus):
+    for _ in range(2):
+        assert stream_of(data_for(corpus.parent, cache_dir=corpus.parent / "cache")) == TOKENS
+
+
+def test_a_tokenizer_set_later_is_the_one_used(corpus):
+    data = data_for(corpus, tokenizer="char")
+    assert stream_of(data) != TOKENS
+    data.tokenizer = "byte"
+    assert stream_of(data) == TOKENS
+
+
 def test_a_file_truncated_after_setup_is_refused(corpus, cache):
     data = data_for(corpus)
     data.setup()

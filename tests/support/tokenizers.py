@@ -14,7 +14,17 @@ LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-FAMILIES = ["gpt2", "neox", "digits", "llama3", "llama2", "crossing", "unigram", "wordpiece"]
+FAMILIES = [
+    "gpt2",
+    "neox",
+    "roberta",
+    "digits",
+    "llama3",
+    "llama2",
+    "crossing",
+    "unigram",
+    "wordpiece",
+]
 
 
 @cache
@@ -26,6 +36,8 @@ def _trained(family):
     tokenizer.pre_tokenizer, tokenizer.decoder = words, decoders.ByteLevel()
     if family == "neox":
         tokenizer.normalizer = normalizers.NFC()
+    elif family == "roberta":
+        tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=True)
     elif family == "digits":
         tokenizer.pre_tokenizer = pre.Sequence([pre.Digits(individual_digits=True), words])
         # Like SmolLM2, it lacks some bytes.
@@ -51,6 +63,8 @@ def _trained(family):
         trainer = trainers.WordPieceTrainer(**options)
     text = [f"{line}\n\n  it's 中文。\n{line}  " for line in sentences(300)]
     tokenizer.train_from_iterator(text, trainer)
+    if family in ("roberta", "digits"):
+        tokenizer.add_tokens([AddedToken("<s>", rstrip=True, lstrip=True, special=True)])
     if family == "neox":
         tokenizer.add_tokens([AddedToken("  "), AddedToken("   ")])
     if family in ("llama2", "crossing"):

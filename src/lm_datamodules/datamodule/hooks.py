@@ -47,6 +47,7 @@ class RowsDataModule(Options, ABC):
         self._run: Run | None = None
         # Loaded by hand, for the next run to go on from.
         self._saved: DataState | None = None
+        self._epochs: EpochSampler | None = None
         self._said: set[str] = set()
 
     @property
@@ -116,8 +117,10 @@ class RowsDataModule(Options, ABC):
             return batch_loader(self.train_dataset, sampler, self._workers(), FitLoader)
         order = self._order()
         pace_for(order, self._ranks().size, self.batch_size)
-        epochs = EpochSampler(order, self.batch_size, self._ranks)
-        return batch_loader(self.train_dataset, epochs, self._workers())
+        # A loop that asks for a new loader each epoch must not get the same order each time.
+        epoch = self._epochs.epoch if self._epochs is not None else 0
+        self._epochs = EpochSampler(order, self.batch_size, self._ranks, epoch)
+        return batch_loader(self.train_dataset, self._epochs, self._workers())
 
     def val_dataloader(self) -> Any:
         """Every validation row once across the ranks, in equal numbers of batches."""
@@ -245,8 +248,9 @@ class RowsDataModule(Options, ABC):
 
     def _no_rows(self, split: str) -> str:
         return (
-            f"The {split} split is too short for one row of seq_len={self.seq_len}. Lower seq_len, "
-            "hold out more with split=, or pass eval_chunking=Packed(keep_tail=True)."
+            f"The {split} split is too short for one row of seq_len={self.seq_len}: "
+            f"{self._dataset(split).summary()}. Hold out more with split=, cut long documents "
+            'with split_by="position", or pass eval_chunking=Packed(keep_tail=True).'
         )
 
     def _rows_to_evaluate(self, split: str) -> RowDataset:

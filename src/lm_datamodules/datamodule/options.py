@@ -14,6 +14,7 @@ from ..tokenization import TokenizerLike
 from .hparams import NOT_SAVED, constructor_arguments, plain, revive
 from .splits import parse_split
 
+_TEXTS = ("bos_token", "eos_token", "pad_token", "text_column", "separator", "revision")
 _MINIMUMS = {"seq_len": 2, "batch_size": 1, "num_workers": 0, "split_seed": 0}
 _OPTIONAL_MINIMUMS = {
     "seed": 0,
@@ -48,7 +49,8 @@ class Options(LightningDataModule):
         split_seed: Of the hash that assigns documents to splits.
         split_by: "document" assigns each by a hash of its text, and "position" cuts the tokens.
             By default, "position" for plain text and token files, and "document" for the rest.
-        max_train_tokens: Stop reading, and downloading, the training text there.
+        max_train_tokens: Stop reading, and downloading, the training text there. A split by
+            position still tokenizes everything once, to find where validation starts.
         max_eval_tokens: The same for validation and test. By default 10 million for a split that
             is held out by document and for C4, and no limit for any other.
         max_eval_samples: Evaluate on a seeded sample of this many rows.
@@ -101,6 +103,9 @@ class Options(LightningDataModule):
             if (value := getattr(self, name)) is not None or name in _MINIMUMS:
                 setattr(self, name, whole_number(name, value, minimum))
         check_flags(self, "shuffle", "add_eos", *["add_bos"] * (self.add_bos is not None))
+        for name in _TEXTS:
+            if not isinstance(value := getattr(self, name, None), str | None):
+                raise UserError(f"{name}={value!r} is not valid. Pass a string.")
         check_choice("batch_format", self.batch_format, FORMATS)
         check_choice("on_data_change", self.on_data_change, ("error", "restart"))
         if self.split_by is not None:
@@ -110,7 +115,7 @@ class Options(LightningDataModule):
         for name in ("chunking", "eval_chunking"):
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, revive(name, value, Chunking))  # type: ignore[type-abstract]
-        self.skip_steps = [_step_range(pair) for pair in self.skip_steps]
+        self.skip_steps = [_step_range(pair) for pair in self.skip_steps or ()]
 
 
 def _step_range(pair: Any) -> tuple[int, int]:

@@ -44,6 +44,11 @@ class LMDataModule(RowsDataModule):
             if "tokenizer" in self.hparams:
                 self.hparams["tokenizer"] = plain(saved or NOT_SAVED)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in ("tokenizer", "bos_token", "eos_token", "pad_token"):
+            vars(self).pop("_tokenizer", None)
+
     def documents(self, split: str) -> Iterable[str]:
         """The text of each document of one of `corpus_splits`, in the same order every time."""
         raise NotImplementedError(f"{type(self).__name__} must implement documents(split).")

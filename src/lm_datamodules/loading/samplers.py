@@ -40,8 +40,11 @@ class RankSampler(DistributedSampler[Any], SequentialSampler):
 class EpochSampler(RankSampler):
     """Training rows with no Trainer: each full iteration is the next epoch, unless one is set."""
 
-    def __init__(self, order: Order, batch_size: int, ranks: Callable[[], Ranks]) -> None:
+    def __init__(
+        self, order: Order, batch_size: int, ranks: Callable[[], Ranks], epoch: int = 0
+    ) -> None:
         super().__init__(batch_size, ranks)
+        self.epoch = epoch
         self._order = order
 
     def __len__(self) -> int:

@@ -26,7 +26,10 @@ class IterableSource(Source, Part):
         return in_blocks(self._checked())
 
     def _checked(self) -> Iterator[str]:
-        for number, text in enumerate(self.documents()):
+        documents = self.documents()
+        if isinstance(documents, str):
+            raise UserError(f"{self.label}: documents() returned a string. Return a list of them.")
+        for number, text in enumerate(documents):
             if not isinstance(text, str | None):
                 raise UserError(
                     f"{self.label}, row {number}: the text is of type {type(text).__name__}. "

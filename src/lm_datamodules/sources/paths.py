@@ -5,9 +5,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeAlias
 
+from ..cache import CACHE_TAG
 from ..errors import MissingFileError, UserError
 
 PathsLike: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -15,7 +17,7 @@ PathsLike: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 def find_files(paths: PathsLike, argument: str, wanted: Callable[[Path], bool]) -> list[Path]:
     """A list keeps its order. A folder gives the `wanted` files under it, hidden ones aside."""
-    files: list[Path] = []
+    groups: list[list[Path]] = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         if not isinstance(given, str | os.PathLike) or given == "":
             raise UserError(f"{argument}={given!r} is not a path. Pass a file, folder or glob.")
@@ -26,16 +28,25 @@ def find_files(paths: PathsLike, argument: str, wanted: Callable[[Path], bool]) 
                 f"{argument}={os.fspath(given)!r}: no such file or folder (looked for {pattern}). "
                 "Pass a file, a folder or a glob that matches something."
             )
-        found = {file for match in matches for file in _files_at(Path(match), wanted)}
+        try:
+            found = {file for match in matches for file in _files_at(Path(match), wanted)}
+        except OSError as error:
+            raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
         if not found:
             raise UserError(
                 f"{argument}={os.fspath(given)!r} holds no files of a known kind. Name the files "
                 "themselves, or a glob that matches them."
             )
-        files += sorted(found, key=natural_key)
-    if not files:
+        groups.append(sorted(found, key=natural_key))
+    if not groups:
         raise UserError(f"{argument} is an empty list. Pass a file, folder or glob.")
-    return files
+    seen: set[Path] = set()
+    for group in groups if len(groups) > 1 else ():
+        real = {file.resolve() for file in group}
+        if twice := real & seen:
+            raise UserError(f"{argument} names {min(twice)} twice. Name each file once.")
+        seen |= real
+    return [file for group in groups for file in group]
 
 
 def find_split_files(
@@ -51,14 +62,17 @@ def find_split_files(
         if paths is not None
     }
     found = find_files(path, "path", wanted)
-    taken = {file for files in held_out.values() for file in files}
+    taken = {file.resolve() for files in held_out.values() for file in files}
     # Unless that leaves nothing: evaluating on the training text is then what was asked for.
-    return {"train": [file for file in found if file not in taken] or found, **held_out}
+    return {
+        "train": [file for file in found if not taken or file.resolve() not in taken] or found,
+        **held_out,
+    }
 
 
 def natural_key(path: Path) -> list[tuple[list[str | int], str]]:
     """Sorts 2 before 10, and ignores case except to break ties."""
-    return [([*map(_piece, re.split(r"([0-9]+)", name.casefold()))], name) for name in path.parts]
+    return [*map(_name_key, path.parts)]
 
 
 def file_identity(path: Path) -> list[str | int]:
@@ -72,18 +86,32 @@ def file_identity(path: Path) -> list[str | int]:
     return [os.fspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
+@lru_cache(maxsize=64)
+def _name_key(name: str) -> tuple[list[str | int], str]:
+    """Cached, since every file repeats the names of its folders."""
+    return [*map(_piece, re.split(r"([0-9]+)", name.casefold()))], name
+
+
 def _piece(text: str) -> str | int:
     return int(text) if text.isascii() and text.isdigit() else text
 
 
 def _files_at(path: Path, wanted: Callable[[Path], bool]) -> Iterator[Path]:
     if not path.is_dir():
-        yield path
+        yield _regular(path, path.is_file())
         return
     with os.scandir(path) as entries:
         children = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+    if any(entry.name == CACHE_TAG for entry in children):
+        return
     for entry in children:
         if entry.is_dir():
             yield from _files_at(Path(entry), wanted)
         elif wanted(child := Path(entry)):
-            yield child
+            yield _regular(child, entry.is_file())
+
+
+def _regular(path: Path, is_file: bool) -> Path:
+    if not is_file:
+        raise UserError(f"{path} is a broken link, a pipe or a device. Replace it with a file.")
+    return path

@@ -1,6 +1,5 @@
 """Finding a store in the cache, or building it: once, atomically, and resuming after a crash."""
 
-import errno
 import os
 import shutil
 import tempfile
@@ -95,13 +94,6 @@ class _Build:
                 FORMAT_VERSION, recipe.source.label, recipe.tokenizer.name, self._dtype, records
             )
             manifest.write(self._folder)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES):
-                raise
-            raise UserError(
-                f"Could not write the cache {self._folder}: {error.strerror}. Make room or pass "
-                "another cache_dir=, then run again: finished shards are kept."
-            ) from error
         finally:
             for future, _ in self._running.values():
                 future.cancel()

@@ -1,8 +1,10 @@
 """The cache format: a folder of shards and the manifest that lists them (see docs/cache.md)."""
 
+import os
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from ..cache import read_json, write_json
 from ..errors import UserError
@@ -24,17 +26,26 @@ class ShardRecord(msgspec.Struct, frozen=True):
     checksum: str
     # Whether it stopped at the limit on tokens.
     cut: bool
+    # The file's last bytes, which show up a copy that was allocated but never finished.
+    tail: str
 
     def regions(self, folder: Path, dtype: str) -> tuple[Region, Region]:
         tokens = Region(folder / self.file, dtype, self.tokens)
         return tokens, Region(tokens.path, "<i8", self.documents, tokens.stop + -tokens.stop % 8)
 
     def is_intact(self, folder: Path, dtype: str) -> bool:
-        _, ends = self.regions(folder, dtype)
+        size = -(-self.tokens * np.dtype(dtype).itemsize // 8) * 8 + self.documents * 8
         try:
-            return ends.path.stat().st_size == ends.stop
+            return size_and_tail(os.path.join(folder, self.file)) == (size, self.tail)
         except FileNotFoundError:
             return False
+
+
+def size_and_tail(path: str | Path) -> tuple[int, str]:
+    with open(path, "rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 16))
+        return size, file.read(16).hex()
 
 
 class Manifest(msgspec.Struct, frozen=True):

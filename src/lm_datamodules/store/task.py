@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..cache import atomic_write, write_json
 from ..sources.base import Part
 from .checksum import checksum, combine
-from .manifest import ShardRecord
+from .manifest import ShardRecord, size_and_tail
 from .pieces import Pieces, in_batches
 from .recipe import Encoding
 
@@ -61,7 +61,13 @@ class ShardTask:
                 file.write(ends.astype("<i8").data)
         documents = sum(map(len, all_ends))
         record = ShardRecord(
-            self.path.name, count, documents, skipped, f"{total:016x}", count == self.limit
+            self.path.name,
+            count,
+            documents,
+            skipped,
+            checksum=f"{total:016x}",
+            cut=count == self.limit,
+            tail=size_and_tail(self.path)[1],
         )
         write_json(self.path.with_suffix(".json"), msgspec.to_builtins(record))
         return record

@@ -10,7 +10,8 @@ from typing import Any
 Stage = dict[str, Any]
 
 # Python counts more characters as whitespace than Rust does, so its \S is the narrower one.
-_BEFORE_WHITESPACE = r"(?<=\S)(?=[ \r\n])"
+# Not after a bracket, which may end an added token that takes the whitespace after it.
+_BEFORE_WHITESPACE = r"(?<=[^\s>\]])(?=[ \r\n])"
 _BETWEEN_WORDS = r"(?<=[A-Za-z])(?= [A-Za-z])"
 _BEFORE_LINE = r"(?<=\n)(?=[A-Za-z\u4e00-\u9fa5])"
 
@@ -39,18 +40,21 @@ def find_cut_points(spec: dict[str, Any]) -> re.Pattern[str] | None:
         return None
     # Splitting digits off only adds boundaries, wherever the text is cut.
     splitters = [stage for stage in splitters if stage["type"] != "Digits"]
-    if not splitters or any(stage.get("add_prefix_space") for stage in splitters):
+    if not splitters:
         return None
     # Other normalizers may drop the character beside a cut, unless it is an ASCII letter.
     keeps_characters = all(stage["type"] == "NFC" for stage in normalizers)
     first = splitters[0]
+    # A piece that starts with a space is given no other, so only such cuts are safe with this.
+    adds_space = any(stage.get("add_prefix_space") for stage in splitters)
+    cuts_freely = keeps_characters and not adds_space
     if any(stage.get("prepend_scheme") == "first" for stage in splitters[1:]):
         return None
     if first["type"] == "ByteLevel" and first.get("use_regex", True):
         # In GPT-2's pattern whitespace only ever starts a word or makes up all of it.
-        return re.compile(_BEFORE_WHITESPACE if keeps_characters else _BETWEEN_WORDS)
+        return re.compile(_BEFORE_WHITESPACE if cuts_freely else _BETWEEN_WORDS)
     if _splits_by_known_pattern(first):
-        return re.compile(_BETWEEN_WORDS + (f"|{_BEFORE_LINE}" if keeps_characters else ""))
+        return re.compile(_BETWEEN_WORDS + (f"|{_BEFORE_LINE}" if cuts_freely else ""))
     if first["type"] in _WHITESPACE_SPLITTERS or _keeps_words_apart(splitters, spec["model"]):
         return re.compile(_BETWEEN_WORDS)
     return None
@@ -68,7 +72,8 @@ def _spans_a_cut(token: dict[str, Any]) -> bool:
     """Whether an added token can hold a cut, or depends on the text beyond one."""
     content = token["content"]
     reaches_out = token["rstrip"] or token["single_word"]
-    return bool(reaches_out or re.search(r"\S\s|\n\S", content))
+    is_bracketed = re.fullmatch(r"\S+[>\]]", content)
+    return bool((reaches_out and not is_bracketed) or re.search(r"\S\s|\n\S", content))
 
 
 def _splits_by_known_pattern(stage: Stage) -> bool:
