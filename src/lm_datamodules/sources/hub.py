@@ -9,11 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cache import digest_of, read_json, write_json
+from ..cache import digest_of, make_cache_folder, read_json, write_json
 from ..errors import MissingFileError, UserError, first_line
 from .base import Block, CutPoints, Part, Source
+from .builders import is_plain_files
 from .files import estimate_text_bytes
 from .formats import TextFile, TextOptions, read_file
+from .hf_datasets import streamed_texts
 from .paths import file_identity, find_files
 
 _LISTING_FORMAT = 1
@@ -32,6 +34,8 @@ class Repository:
     repo: str
     cache: Path
     revision: str | None = None
+    # The argument that named it, for errors.
+    argument: str = "repo"
 
     def source(
         self, split: str, config: str | None = None, text_column: str = "text"
@@ -49,6 +53,20 @@ class Repository:
     def splits(self, config: str | None = None) -> dict[str, list[RepoFile]]:
         """The files of each split, as `datasets` assigns them."""
         return self._listing(f"config {config}", lambda: self._resolve_splits(config))
+
+    def is_plain_files(self, config: str | None = None) -> bool:
+        """Whether our readers give the rows that `datasets` would, from the files alone."""
+        path = self._record(self.commit, f"settings of {config}")
+        if (known := read_json(path)) is None:
+            with self._explained():
+                _keep(path, known := {"is_plain": is_plain_files(self._builder(config))})
+        return bool(known["is_plain"])
+
+    def stream(self, split: str, config: str | None, column: str, label: str) -> Iterator[object]:
+        """A column as `datasets` reads it, for a split that is not plain files."""
+        with self._explained():
+            rows = self._builder(config).as_streaming_dataset(split)
+            yield from streamed_texts(rows, column, label)
 
     def files(self) -> list[RepoFile]:
         """Every file, for a repository whose splits are in its file names alone."""
@@ -97,7 +115,7 @@ class Repository:
             return path
         if self.repo.startswith((".", "/", "~")):
             raise MissingFileError(
-                f"repo={self.repo!r}: no such folder. Pass a Hub name, or a folder that holds a "
+                f"{self.argument}={self.repo!r}: no such folder. Pass a Hub name, or a folder that holds a "
                 "copy of the repository."
             )
         return None
@@ -123,15 +141,24 @@ class Repository:
 
         return HfApi().list_repo_files(self.repo, repo_type="dataset", revision=self.commit)
 
-    def _resolve_splits(self, config: str | None) -> dict[str, list[str]]:
+    def _builder(self, config: str | None) -> Any:
         import datasets
 
-        if self._folder:
-            builder = datasets.load_dataset_builder(os.fspath(self._folder), config)
-            root = self._folder.as_posix()
-        else:
-            builder = datasets.load_dataset_builder(self.repo, config, revision=self.commit)
-            root = f"@{self.commit}"
+        try:
+            if self._folder:
+                return datasets.load_dataset_builder(os.fspath(self._folder), config)
+            return datasets.load_dataset_builder(self.repo, config, revision=self.commit)
+        except ValueError as error:
+            if not (known := re.search(r"Available.*|available configs.*", str(error))):
+                raise
+            raise UserError(
+                f"{self.repo} has no configuration {config!r}. Pass another as name= "
+                f"({known[0][:500]})."
+            ) from error
+
+    def _resolve_splits(self, config: str | None) -> dict[str, list[str]]:
+        builder = self._builder(config)
+        root = self._folder.as_posix() if self._folder else f"@{self.commit}"
         return {
             str(split): [url.partition(f"{root}/")[2] for url in urls]
             for split, urls in builder.config.data_files.items()
@@ -163,15 +190,16 @@ class Repository:
         except Exception as error:  # the HTTP client's errors share no other base
             raise UserError(
                 f"Could not get the dataset {self.repo} ({first_line(error)}). Check the network, "
-                "and log in with `hf auth login` if it is gated. If it has moved, pass repo= or "
-                'revision=. To read a local copy, pass repo="/path/to/folder".'
+                "and log in with `hf auth login` if it is gated. If it has moved, pass "
+                f"{self.argument}= or revision=. To read a local copy, pass "
+                f'{self.argument}="/path/to/folder".'
             ) from error
 
 
 def _keep(path: Path, record: dict[str, Any]) -> None:
     # A read-only cache only means asking the Hub again next time.
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_cache_folder(path.parent)
         write_json(path, {"format": _LISTING_FORMAT, **record})
 
 

@@ -16,6 +16,7 @@ __all__ = [
     "TextFile",
     "TextOptions",
     "format_of",
+    "format_suffix",
     "has_rows",
     "is_text_file",
     "read_file",

@@ -32,18 +32,27 @@ def find_column(wanted: str, names: Iterable[str], place: str, is_text_column: b
 
 def texts_of(array: pa.Array, column: str, place: str, numbers: bool = False) -> list[str]:
     """Null gives "". With `numbers`, a number gives its text."""
-    kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    kind = _value_type(array.type)
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     if numbers and is_number:
         return ["" if value is None else str(value) for value in array.to_pylist()]
-    if kind not in _TEXT_TYPES and array.null_count < len(array):
-        raise UserError(printable(f"{place}: {wrong_type(column, kind, numbers)}"))
+    if array.null_count < len(array):
+        check_is_text(kind, column, place, numbers)
     try:
         return [text or "" for text in array.to_pylist()]
     except UnicodeError:
         raise UserError(
             printable(f'{place}: "{column}" holds bytes that are not UTF-8. Write it again.')
         ) from None
+
+
+def check_is_text(kind: pa.DataType, column: str, place: str, numbers: bool = False) -> None:
+    if _value_type(kind) not in _TEXT_TYPES:
+        raise UserError(printable(f"{place}: {wrong_type(column, kind, numbers)}"))
+
+
+def _value_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
 def wrong_type(column: str, kind: object, numbers: bool) -> str:

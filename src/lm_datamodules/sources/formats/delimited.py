@@ -1,12 +1,12 @@
 """CSV and TSV: a header, then a document per row. Every field is text."""
 
 import importlib.util
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
-from ...errors import UserError
 from ..base import MAX_RECORD_BYTES, Block, CutPoints, in_blocks
 from .columns import spellings_of
 from .text_file import TextFile
@@ -27,14 +27,16 @@ def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
 
 def records(file: TextFile, columns: Sequence[str | None]) -> Iterator[tuple[str, ...]]:
     """None stands for the text column."""
-    rows = _rows(file, columns[0] or file.options.text_column)
+    wanted = columns[0] or file.options.text_column
+    rows = _rows(file, wanted)
     line, header = next(rows, (0, []))
     if not header:
         return
-    try:
-        places = [header.index(file.find_column(header, line, column)) for column in columns]
-    except UserError as error:
-        raise UserError(f"{error} If this line is not the header, make the header first.") from None
+    if not spellings_of(wanted, header) and (later := _line_of_header(file, wanted)) > line:
+        raise file.error(
+            line, f"this is above the header on line {later}. Remove what is above it."
+        )
+    places = [header.index(file.find_column(header, line, column)) for column in columns]
     # Spreadsheets save empty columns on the right. Text under one has spilled from its neighbour.
     named = max(index for index, name in enumerate(header) if name.strip()) + 1
     for line, row in rows:
@@ -46,6 +48,14 @@ def records(file: TextFile, columns: Sequence[str | None]) -> Iterator[tuple[str
                 f"the header names {named} fields, but this row has {len(row)}. Put double quotes "
                 "around text that holds the delimiter or a line break.",
             )
+
+
+def _line_of_header(file: TextFile, wanted: str) -> int:
+    """For the error about a title. 0 if no early line names the column."""
+    for number, text in enumerate(islice(_lines(file), 20), 1):
+        if spellings_of(wanted, re.split(f'[{_DELIMITERS}"]', text)):
+            return number
+    return 0
 
 
 def _rows(file: TextFile, wanted: str) -> Iterator[tuple[int, list[str]]]:

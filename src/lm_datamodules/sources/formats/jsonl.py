@@ -101,4 +101,6 @@ def _parse(file: TextFile, lines: bytes, skipped: int) -> Iterator[tuple[Any, in
             raise file.undecodable(error, number) from None
         except (ValueError, RecursionError) as error:
             problem = f"not valid JSON ({getattr(error, 'msg', error)}). Fix or remove the line."
+            if line.strip() in (b"[", b"{"):
+                problem = "this starts a value of several lines. Give the file the extension .json."
             raise file.error(number, problem) from None

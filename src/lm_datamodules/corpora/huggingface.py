@@ -1,0 +1,124 @@
+"""Any dataset of the Hugging Face Hub, or of the `datasets` library."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..datamodule import LMDataModule
+from ..errors import UserError, first_line
+from ..sources.base import Source
+from ..sources.hf_datasets import source_of
+from ..sources.hub import Repository
+from ..sources.iterables import IterableSource
+
+_SPLIT_NAMES = {"train": ["train"], "val": ["validation", "valid", "val", "dev"], "test": ["test"]}
+
+
+@dataclass(eq=False, repr=False)
+class HuggingFaceDM(LMDataModule):
+    """A dataset on the Hub, in a folder or in hand. Its own splits are kept exactly.
+
+    Args:
+        dataset: A Hub name, a folder (a copy of a repository, or from `save_to_disk`), or a
+            `Dataset`, `DatasetDict`, `IterableDataset` or `IterableDatasetDict`.
+        name: The configuration, of a repository that has several.
+        text_column: The column that holds a document's text.
+        revision: A branch, tag or commit on the Hub. By default, the latest.
+        cache_key: For an iterable dataset or one with a transform, which is otherwise tokenized
+            on every run: any text that you change whenever the rows change.
+    """
+
+    dataset: str | os.PathLike[str] | Iterable[Any]
+    name: str | None = None
+    text_column: str = "text"
+    _: KW_ONLY
+    revision: str | None = None
+    cache_key: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.cache_key, str | None) or self.cache_key == "":
+            raise UserError(f'cache_key={self.cache_key!r} is not valid. Pass text, such as "v1".')
+
+    def _find_sources(self) -> dict[str, Source]:
+        if not isinstance(self.dataset, str | os.PathLike):
+            return self._from_objects(self.dataset, "dataset")
+        path = Path(self.dataset).expanduser()
+        if path.is_file():
+            raise UserError(f"dataset={str(path)!r} is a file. Use TextFilesDM, or pass a folder.")
+        if any((path / marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+            return self._from_objects(_load_saved(path), str(path))
+        repository = Repository(os.fspath(self.dataset), self._cache, self.revision, "dataset")
+        return self._keep_splits(
+            repository.splits(self.name), partial(self._from_repository, repository)
+        )
+
+    def _from_repository(self, repository: Repository, split: str) -> Source:
+        if repository.is_plain_files(self.name):
+            return repository.source(split, self.name, self.text_column)
+        label = " ".join(filter(None, (repository.repo, self.name, split)))
+        return IterableSource(
+            partial(repository.stream, split, self.name, self.text_column, label),
+            {"streamed": label, "commit": repository.commit, "column": self.text_column},
+            label,
+        )
+
+    def _from_objects(self, dataset: Any, label: str) -> dict[str, Source]:
+        from datasets import Dataset, IterableDataset
+
+        if self.name is not None or self.revision is not None:
+            raise UserError("name= and revision= choose from a repository. Leave them out here.")
+        splits = dataset if isinstance(dataset, Mapping) else {"train": dataset}
+        if not all(isinstance(rows, Dataset | IterableDataset) for rows in splits.values()):
+            raise UserError(
+                f"dataset= is of type {type(dataset).__name__}. Pass a Hub name, a folder, or a "
+                'dataset such as Dataset.from_dict({"text": texts}).'
+            )
+
+        def source(split: str) -> Source:
+            key = self.cache_key and [self.cache_key, str(split), self.text_column]
+            return source_of(splits[split], self.text_column, f"{label} {split}", key)
+
+        sources = self._keep_splits(splits, source)
+        if any(isinstance(s, IterableSource) and s.key is None for s in sources.values()):
+            self._say_once(
+                "cannot tell when an iterable or transformed dataset changes, so each run "
+                'tokenizes it again. To cache it, pass cache_key="any name for this version".'
+            )
+        return sources
+
+    def _keep_splits(
+        self, theirs: Collection[str], source: Callable[[str], Source]
+    ) -> dict[str, Source]:
+        kept = {
+            ours: found[0]
+            for ours, names in _SPLIT_NAMES.items()
+            if (found := [name for name in names if name in theirs])
+        }
+        unused = ", ".join(f'"{name}"' for name in theirs if name not in kept.values())
+        if not kept:
+            raise UserError(
+                f"The dataset has no train, validation or test split (found: {unused or 'none'}). "
+                'Load it, and pass DatasetDict({"train": ..., "validation": ...}).'
+            )
+        if unused:
+            self._say_once(f"does not use the splits {unused}.")
+        sources = {ours: source(name) for ours, name in kept.items()}
+        if "val" not in sources and "test" in sources and self.split is None:
+            self._say_once("has no validation split, so it validates on the test split.")
+            sources["val"] = sources["test"]
+        return sources
+
+
+def _load_saved(folder: Path) -> Any:
+    from datasets import load_from_disk
+
+    try:
+        return load_from_disk(os.fspath(folder.absolute()))
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(
+            f"{folder} is not a whole saved dataset ({first_line(error)}). Save or copy it again."
+        ) from error
