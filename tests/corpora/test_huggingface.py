@@ -1,6 +1,7 @@
 import gzip
 import json
 import zipfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import datasets
@@ -140,6 +141,15 @@ def test_views_of_one_table_each_give_their_own_rows(monkeypatch, cache, is_larg
         assert stores(cache) == len(views)
     assert len(list(cache.glob("tokens/*/000003.bin"))) >= 3
     assert texts_in(TextFilesDM("saved", split=(1, 0), **BYTES)) == TEXTS
+
+
+def test_other_processes_can_read_the_parts(monkeypatch):
+    monkeypatch.setattr(hf_datasets, "TASK_BYTES", 300)
+    dataset = dataset_of().shuffle(seed=0)
+    data = HuggingFaceDM(dataset, split=(1, 0), **BYTES)
+    with ProcessPoolExecutor(1) as executor:
+        data.prepare_data(executor)
+    assert texts_in(data) == list(dataset["text"])
 
 
 def test_the_same_fingerprint_with_other_text_is_not_a_cache_hit():

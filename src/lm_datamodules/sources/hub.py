@@ -115,8 +115,8 @@ class Repository:
             return path
         if self.repo.startswith((".", "/", "~")):
             raise MissingFileError(
-                f"{self.argument}={self.repo!r}: no such folder. Pass a Hub name, or a folder that holds a "
-                "copy of the repository."
+                f"{self.argument}={self.repo!r}: no such folder. Pass a Hub name, or a folder "
+                "that holds a copy of the repository."
             )
         return None
 
@@ -152,7 +152,7 @@ class Repository:
             if not (known := re.search(r"Available.*|available configs.*", str(error))):
                 raise
             raise UserError(
-                f"{self.repo} has no configuration {config!r}. Pass another as name= "
+                f"name={config!r} is not a configuration of {self.repo}. Pass one that is "
                 f"({known[0][:500]})."
             ) from error
 

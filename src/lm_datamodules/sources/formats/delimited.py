@@ -82,7 +82,9 @@ def _rows(file: TextFile, wanted: str) -> Iterator[tuple[int, list[str]]]:
 
 def _dialect(header: str, wanted: str) -> dict[str, Any]:
     """The delimiter that finds the wanted column, and then the most columns."""
-    splits = {mark: next(_csv().reader([header], delimiter=mark), []) for mark in _DELIMITERS}
+    splits: dict[str, list[str]] = {
+        mark: next(_csv().reader([header], delimiter=mark), []) for mark in _DELIMITERS
+    }
     mark = max(splits, key=lambda m: (bool(spellings_of(wanted, splits[m])), len(splits[m])))
     others = splits[mark][1:]
     return {

@@ -16,7 +16,7 @@ def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
-    return map(file.texts_in, _batches(file, None, start, stop))
+    return map(file.texts_in, _batches(file, [None], start, stop))
 
 
 def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
@@ -25,14 +25,14 @@ def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]
 
 
 def _batches(
-    file: TextFile, columns: Sequence[str] | None, start: int, stop: int | None
+    file: TextFile, columns: Sequence[str | None], start: int, stop: int | None
 ) -> Iterator[pa.RecordBatch]:
     with (
         file.explained(),
         pq.ParquetFile(file.path, buffer_size=BLOCK_BYTES, pre_buffer=False) as table,
     ):
         known = table.schema_arrow.names
-        names = list({file.find_column(known, None, name) for name in columns or [None]})
+        names = list({file.find_column(known, None, name) for name in columns})
         for index in range(start, table.num_row_groups if stop is None else stop):
             group = table.metadata.row_group(index)
             rows = max(1, min(8192, group.num_rows * BLOCK_BYTES // (group.total_byte_size + 1)))
