@@ -45,6 +45,27 @@ def embedding_size(model: Model) -> int | None:
     return max(sizes, default=None)
 
 
+def linear_head(model: Model) -> nn.Linear | None:
+    """The layer that seems to make the logits, if it computes what `nn.Linear` does."""
+    head = None
+    if (transformer := find_transformer(model)) is not None:
+        # Uncompiled, as the tiled path would run it, this builds the whole attention matrix.
+        if transformer.config._attn_implementation == "flex_attention":
+            return None
+        head = transformer.get_output_embeddings()
+    if head is None and (size := embedding_size(model)):
+        layers = (part for part in reversed(submodules(model)) if isinstance(part, nn.Linear))
+        head = next((layer for layer in layers if layer.out_features >= size), None)
+    if not isinstance(head, nn.Linear) or "forward" in vars(head):
+        return None
+    return head if type(head).forward is nn.Linear.forward else None
+
+
+def is_sharded(model: Model) -> bool:
+    """Whether FSDP manages any of the model's weights."""
+    return any(getattr(part, "_is_fsdp_managed_module", False) for part in submodules(model))
+
+
 def check_model(model: Model, *, vocab_size: int | None = None, seq_len: int | None = None) -> None:
     """Refuse a model that is not causal, or is too small for the tokenizer or the window."""
     if (transformer := find_transformer(model)) is not None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..reporting import progress_bar
+from .head import TiledLosses
 from .metric import IGNORED, in_float64, token_losses
 from .models import Logits, LogitsFn, Model, submodules
 from .windows import Windows
@@ -37,8 +38,10 @@ class LossSums:
 
 
 def model_losses(model: Model, logits_fn: LogitsFn | None) -> LossFn:
-    """Losses from the model's own forward."""
+    """Losses from the model's own forward. A `logits_fn` is called once a batch, untouched."""
     logits = Logits(model, logits_fn)
+    if logits_fn is None:
+        return TiledLosses(model, logits)
     return lambda inputs, targets: token_losses(logits(inputs), targets)
 
 

@@ -1,0 +1,1 @@
+"""Perplexity's speed and memory. Run `python -m benchmarks.scoring --help` in the checkout."""

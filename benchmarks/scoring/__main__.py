@@ -1,0 +1,121 @@
+"""Score the same WikiText windows with lm-datamodules, the usual loop and lm-eval, in fp32.
+
+Prints a Markdown table, after checking that all found the same loss. It needs Linux.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from lm_datamodules import load_slice
+
+from ..__main__ import _positive
+from ..job import BenchmarkError
+from ..report import _processor
+from ..runner import CHECKOUT
+from .contenders import CONTENDERS
+
+# The Hub name, the window and the number of windows.
+_MODELS = {
+    "pythia-14m": ("EleutherAI/pythia-14m", 2048, 6),
+    "gpt2": ("openai-community/gpt2", 1024, 3),
+}
+_FIGURES = {
+    "speed": "Tokens/s",
+    "peak": "Peak memory of the process, MB",
+    "added": "Of which scoring added, MB",
+}
+_OURS, *_PEERS = CONTENDERS
+
+Runs = dict[str, list[dict[str, float]]]
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.scoring",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--models", nargs="+", choices=_MODELS, default=list(_MODELS), help="what to score")
+    add("--windows", type=_positive, help="for each model, in place of its own number")
+    add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="what to compare with")
+    add("--repeats", type=_positive, default=3, help="runs of each case")
+    add("--peer-python", default=sys.executable, help="the interpreter that has lm-eval")
+    return parser.parse_args()
+
+
+def _run(python: str, contender: str, name: str, rows: Path) -> dict[str, float]:
+    answer = rows.with_name("answer.json")
+    worker = subprocess.run(
+        [python, "-m", f"{__package__}.worker", contender, name, rows, answer],
+        cwd=CHECKOUT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    if worker.returncode:
+        raise BenchmarkError(f"{worker.stdout[-4000:]}\n{contender} failed on {name}.")
+    return json.loads(answer.read_text())
+
+
+def _compare(name: str, rows: Path, arguments: argparse.Namespace) -> Runs:
+    runs: Runs = {contender: [] for contender in (_OURS, *arguments.peers)}
+    for repeat in range(arguments.repeats):
+        for contender in reversed(runs) if repeat % 2 else runs:
+            python = arguments.peer_python if contender == "lm-eval" else sys.executable
+            runs[contender].append(run := _run(python, contender, name, rows))
+            print(f"[{repeat + 1}/{arguments.repeats}] {contender}, {name}: {run}", file=sys.stderr)
+            if not math.isclose(run["loss"], ours := runs[_OURS][0]["loss"], rel_tol=1e-5):
+                raise BenchmarkError(f"{contender} found a loss of {run['loss']}, not {ours}.")
+    return runs
+
+
+def _lines(label: str, runs: Runs) -> Iterator[list[str]]:
+    for figure, title in _FIGURES.items():
+        ours, cells = median(run[figure] for run in runs[_OURS]), []
+        for contender, repeats in runs.items():
+            values = [run[figure] for run in repeats]
+            cell = f"{median(values):,.0f} ({min(values):,.0f}–{max(values):,.0f})"
+            if contender != _OURS:
+                ratio = ours / median(values)
+                cell += f": **{ratio:.2f}×**" if figure == "speed" else f": **{ratio:.0%}**"
+            cells.append(cell)
+        yield [label, title, *cells]
+
+
+def _main() -> None:
+    arguments = _arguments()
+    lines = [["Model", "Measure", _OURS, *arguments.peers]]
+    lines.append(["---"] * len(lines[0]))
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "rows.npy"
+        for model in arguments.models:
+            name, seq_len, windows = _MODELS[model]
+            rows = load_slice("wikitext", AutoTokenizer.from_pretrained(name), seq_len)
+            rows = rows[: arguments.windows or windows].numpy()
+            np.save(path, rows)
+            lines += _lines(f"{model}, {len(rows)} × {seq_len}", _compare(name, path, arguments))
+    print(*(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+    print(
+        f"\nOn {len(os.sched_getaffinity(0))} cores of {_processor()}. Median (range) of "
+        f"{arguments.repeats}; in bold, lm-datamodules against that column. All runs found the "
+        "same loss."
+    )
+
+
+if __name__ == "__main__":
+    try:
+        _main()
+    except (BenchmarkError, OSError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,101 @@
+"""Token losses with the model's head applied in tiles, wherever that gives the same numbers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from .deferred import DeferredLogits, Projection
+from .metric import token_losses
+from .models import Logits, Model, is_sharded, linear_head
+
+_CHECKED_POSITIONS = 8
+
+
+class TiledLosses:
+    """A `LossFn` whose memory does not grow with window × vocabulary.
+
+    The model's own forward runs, but its head returns `DeferredLogits`. The first call checks that
+    against the untouched model. The check takes two short passes whatever it finds, and every
+    batch takes one, so the ranks of a sharded model stay in step.
+    """
+
+    def __init__(self, model: Model, logits: Logits) -> None:
+        self._logits = logits
+        self._head = linear_head(model)
+        self._is_sharded = is_sharded(model)
+        self._is_checked = False
+
+    def __call__(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        if self._head is not None and not self._is_checked:
+            self._is_checked = True
+            if not self._tiles_agree(self._head, inputs):
+                self._head = None
+        if self._head is None:
+            return token_losses(self._logits(inputs), targets)
+        with _eager(), self._deferring(self._head):
+            logits = self._logits(inputs)
+        losses = _tiled_losses(logits, targets)
+        return token_losses(logits, targets) if losses is None else losses
+
+    def _tiles_agree(self, head: nn.Linear, inputs: Tensor) -> bool:
+        # Made-up ids are the same on every rank, and so is the verdict.
+        positions = torch.arange(min(_CHECKED_POSITIONS, inputs.shape[1]), device=inputs.device)
+        ids = positions[None] % head.out_features
+        with _eager():
+            try:
+                own = self._logits(ids)
+            except (RuntimeError, ValueError, AssertionError):
+                return False  # It takes only whole windows. Any other fault will come up again.
+            with self._deferring(head):
+                deferred = self._logits(ids)
+        targets = (positions * (own.shape[-1] - 1) // max(len(positions) - 1, 1))[None]
+        if (losses := _tiled_losses(deferred, targets)) is None:
+            return False
+        # Another order of addition moves a logit by a few units in its last place.
+        precision = max(torch.finfo(dtype).eps for dtype in (own.dtype, _compute_dtype(head)))
+        error = 4 * precision * own.nan_to_num(neginf=0).abs().max().item()
+        exact = token_losses(own.cpu().double(), targets.cpu())
+        return torch.allclose(losses.cpu().double(), exact, rtol=1e-5, atol=error)
+
+    @contextmanager
+    def _deferring(self, head: nn.Linear) -> Iterator[None]:
+        def forward(input: Tensor) -> Tensor:
+            # Quantized and tensor-parallel weights are subclasses, with arithmetic of their own.
+            if not {type(input), type(head.weight)} <= {Tensor, nn.Parameter}:
+                return nn.Linear.forward(head, input)
+            dtype = _compute_dtype(head)
+            # FSDP frees the weights after the forward, and a hook may change them.
+            copy = self._is_sharded or bool(head._forward_hooks)
+            weight = head.weight.detach().to(dtype, copy=copy)
+            bias = None if head.bias is None else head.bias.detach().to(dtype, copy=True)
+            return DeferredLogits(Projection(input.to(dtype, copy=True), weight, bias), dtype)
+
+        vars(head)["forward"] = forward
+        try:
+            yield
+        finally:
+            del vars(head)["forward"]
+
+
+def _tiled_losses(logits: Tensor, targets: Tensor) -> Tensor | None:
+    """None if the logits were built after all, or lack a target, which the plain path reports."""
+    if not isinstance(logits, DeferredLogits) or logits.whole is not None:
+        return None
+    if targets.max() >= logits.shape[-1]:
+        return None
+    return logits.projection.losses(targets.to(logits.device)).to(targets.device)
+
+
+def _compute_dtype(head: nn.Linear) -> torch.dtype:
+    device, dtype = head.weight.device.type, head.weight.dtype
+    is_cast = dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else dtype
+
+
+@contextmanager
+def _eager() -> Iterator[None]:
+    """Keep `torch.compile` from tracing our head, so training's graphs stay as they are."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
