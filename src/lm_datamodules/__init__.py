@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .corpora.fineweb_edu import FineWebEduDM
     from .corpora.hub import HubCorpus, HubDataModule
     from .corpora.huggingface import HuggingFaceDM
+    from .corpora.mixture import MixtureDM
     from .corpora.openwebtext import OpenWebTextDM
     from .corpora.pg19 import PG19DM
     from .corpora.prompts import PromptDM
@@ -22,10 +23,12 @@ if TYPE_CHECKING:
     from .corpora.wikitext import WikiTextDM
     from .datamodule import LMDataModule
     from .model import CausalLM
+    from .perplexity.calibration import calibration_samples
     from .perplexity.callback import PerplexityCallback
     from .perplexity.evaluate import evaluate_perplexity
     from .perplexity.metric import TokenPerplexity
-    from .perplexity.slices import load_slice
+    from .perplexity.result import PerplexityResult, PerplexityResults
+    from .perplexity.slices import Slice, load_slice
 
 # Names are imported on first use: torch and Lightning take seconds to load.
 _MODULES = {
@@ -40,19 +43,24 @@ _MODULES = {
     "HubDataModule": "corpora.hub",
     "HuggingFaceDM": "corpora.huggingface",
     "LMDataModule": "datamodule",
+    "MixtureDM": "corpora.mixture",
     "OpenWebTextDM": "corpora.openwebtext",
     "Packed": "chunking",
     "PerDocument": "chunking",
     "PerplexityCallback": "perplexity.callback",
+    "PerplexityResult": "perplexity.result",
+    "PerplexityResults": "perplexity.result",
     "PromptDM": "corpora.prompts",
     "RedPajamaDM": "corpora.redpajama",
     "ShakespeareDM": "corpora.shakespeare",
+    "Slice": "perplexity.slices",
     "Sliding": "chunking",
     "TextFilesDM": "corpora.text_files",
     "TinyStoriesDM": "corpora.tinystories",
     "TokenFilesDM": "corpora.token_files",
     "TokenPerplexity": "perplexity.metric",
     "WikiTextDM": "corpora.wikitext",
+    "calibration_samples": "perplexity.calibration",
     "evaluate_perplexity": "perplexity.evaluate",
     "load_slice": "perplexity.slices",
 }
@@ -69,19 +77,24 @@ __all__ = [
     "HubDataModule",
     "HuggingFaceDM",
     "LMDataModule",
+    "MixtureDM",
     "OpenWebTextDM",
     "Packed",
     "PerDocument",
     "PerplexityCallback",
+    "PerplexityResult",
+    "PerplexityResults",
     "PromptDM",
     "RedPajamaDM",
     "ShakespeareDM",
+    "Slice",
     "Sliding",
     "TextFilesDM",
     "TinyStoriesDM",
     "TokenFilesDM",
     "TokenPerplexity",
     "WikiTextDM",
+    "calibration_samples",
     "evaluate_perplexity",
     "load_slice",
 ]

@@ -5,12 +5,20 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
 
-from lm_datamodules import CausalLM, PerplexityCallback, TextFilesDM, evaluate_perplexity
+from lm_datamodules import (
+    C4DM,
+    CausalLM,
+    PerplexityCallback,
+   
+    TextFilesDM,
+    evaluate_perplexity,
+)
 from lm_datamodules.errors import UserError
 
 from support import quiet_trainer
@@ -124,6 +132,44 @@ def test_training_with_dropout_is_unchanged(text_file):
         return torch.cat([weight.flatten() for weight in model.parameters()])
 
     assert torch.equal(weights([callback(every_n_steps=1)]), weights([]))
+
+
+def test_the_default_is_three_slices(text_file):
+    trainer = quiet_trainer(callbacks=[PerplexityCallback(max_windows=1)])
+    [logged] = trainer.validate(tiny(), datamodule=data(text_file), verbose=False)
+    assert {KEY, "perplexity/c4", "perplexity/pg19"} <= set(logged)
+
+
+def test_two_callbacks_need_two_keys(text_file):
+    with pytest.raises(UserError, match="both log perplexity/wikitext"):
+        quiet_trainer(callbacks=[callback(), callback()]).fit(tiny(), datamodule=data(text_file))
+    both = [callback(1, prefix="quick", every_n_steps=1), callback()]
+    trainer = quiet_trainer(callbacks=both, max_epochs=1, limit_train_batches=2)
+    trainer.fit(tiny(lr=0), datamodule=data(text_file))
+    assert trainer.callback_metrics["quick/wikitext"].item() == pytest.approx(alone(tiny(), 1))
+    assert trainer.callback_metrics[KEY].item() == pytest.approx(alone(tiny()))
+
+
+def test_slices_from_yaml_score_the_trainers_own_split(text_file):
+    parser = LightningArgumentParser()
+    parser.add_class_arguments(PerplexityCallback, "scores")
+    own = f"{{name: held, split: val}}, {{name: notes, path: {text_file}}}"
+    config = parser.parse_string(f"scores: {{seq_len: 16, batch_size: 64, slices: [c4, {own}]}}")
+    perplexity = parser.instantiate(config).scores
+    whole = TextFilesDM(text_file, tokenizer="byte", seq_len=16)
+    quiet_trainer(callbacks=[perplexity]).validate(tiny(), datamodule=whole, verbose=False)
+    assert list(perplexity.results) == ["c4", "held", "notes"]
+    rows = torch.stack([row["input_ids"] for row in whole.val_dataset])
+    wanted = tiny().model.eval()(rows, labels=rows).loss.item()
+    assert perplexity.results["held"].loss == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.parametrize(("name", "warns"), [("c4", True), ("gptq-c4-new", False)])
+def test_training_on_c4_and_scoring_it_warns(name, warns, caplog):
+    corpus = C4DM(tokenizer="byte", seq_len=16, max_train_tokens=999, max_eval_tokens=999)
+    trainer = quiet_trainer(callbacks=[PerplexityCallback(name)], fast_dev_run=True)
+    trainer.fit(tiny(), datamodule=corpus)
+    assert ("trains on C4" in caplog.text) == warns
 
 
 class CpuFSDP(FSDPStrategy):

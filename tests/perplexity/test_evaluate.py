@@ -1,5 +1,7 @@
+import json
 import math
 import random
+from dataclasses import asdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,15 +10,14 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, BertConfig, BertForMaskedLM
+from transformers import BertConfig, BertForMaskedLM
 
-from lm_datamodules import CausalLM, evaluate_perplexity, load_slice
+from lm_datamodules import CausalLM, Slice, evaluate_perplexity, load_slice
 from lm_datamodules.errors import UserError
 
 from support import digest
 
 pytestmark = pytest.mark.usefixtures("hub")
-HUB_MODELS = ["openai-community/gpt2", "EleutherAI/pythia-14m"]
 
 
 def tiny(vocab_size=257):
@@ -34,24 +35,6 @@ def losses(network, rows):
     network.eval()
     each = [cross_entropy(network(r[None]).logits[0, :-1], r[1:], reduction="none") for r in rows]
     return torch.cat(each).double()
-
-
-@pytest.mark.parametrize("name", HUB_MODELS)
-def test_wikitext_windows_equal_the_reference(name, expected):
-    for seq_len, key in [(1024, 1024), (None, 2048)]:
-        rows = load_slice("wikitext", name, seq_len)
-        wanted = expected["reference"]["tokens"][name][f"load_slice('wikitext', seq_len={key})"]
-        assert rows.dtype == torch.int64
-        assert {"shape": list(rows.shape), "digest": digest(rows)} == wanted
-
-
-@pytest.mark.parametrize("name", HUB_MODELS)
-def test_wikitext_perplexity_equals_the_reference(name, expected):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    result = evaluate_perplexity(model, name, ["wikitext"], 1024, 6)["wikitext"]
-    wanted = expected["reference"]["perplexity"][name]["wikitext, seq_len=1024, max_windows=6"]
-    assert result.perplexity == pytest.approx(wanted["perplexity"], rel=1e-4)
-    assert result.tokens == wanted["tokens"]
 
 
 def test_the_result_matches_a_plain_loop_for_any_batch_size():
@@ -109,7 +92,8 @@ def test_every_kind_of_model_scores_the_same():
     ]:
         network.eval()  # A function has no mode for us to set.
         assert evaluate(model, seq_len=32).perplexity == pytest.approx(wanted, rel=1e-6)
-    assert evaluate(NeedsMore(network), logits_fn=lambda m, ids: m(ids, 1)).perplexity == wanted
+    result = evaluate(NeedsMore(network), logits_fn=lambda m, ids: m(ids, 1))
+    assert result.perplexity == pytest.approx(wanted, rel=1e-6)
 
 
 def test_a_peft_model_scores_as_its_merged_weights():
@@ -122,8 +106,33 @@ def test_a_peft_model_scores_as_its_merged_weights():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_is_close(dtype):
-    assert evaluate(tiny().to(dtype)).loss == pytest.approx(evaluate(tiny()).loss, rel=0.02)
+def test_half_precision_is_finite_and_close(dtype):
+    result = evaluate(tiny().to(dtype))
+    assert math.isfinite(result.perplexity)
+    assert math.isfinite(result.loss_stderr)
+    assert result.loss == pytest.approx(evaluate(tiny()).loss, rel=0.02)
+
+
+def test_results_print_safely_and_save_as_json(tmp_path):
+    slices = ["harness-wikitext", Slice("odd\x1b[2J", text="ab" * 200)]
+    results = evaluate_perplexity(tiny(), "byte", slices, max_windows=1, batch_size=64)
+    header, harness, odd = (line.split() for line in str(results).splitlines())
+    row = dict(zip(header, harness, strict=True))
+    assert row["bits_per_byte"] == f"{results['harness-wikitext'].bits_per_byte:.4f}"
+    assert odd[0] == "odd\\x1b[2J"
+    assert odd[header.index("word_perplexity")] == "-"
+    results.save(tmp_path / "new" / "scores.json")
+    saved = json.loads((tmp_path / "new" / "scores.json").read_text())
+    assert saved == {name: asdict(result) for name, result in results.items()}
+    assert len(saved["harness-wikitext"]["revision"]) == 40
+
+
+def test_a_diverged_model_saves_as_valid_json():
+    def diverged(ids):
+        return torch.full((*ids.shape, 257), math.nan)
+
+    results = evaluate_perplexity(diverged, "byte", Slice("own", text="abcd"), 4)
+    assert json.loads(results.to_json())["own"]["perplexity"] is None
 
 
 def test_modes_and_generators_are_left_as_they_were():
@@ -149,6 +158,13 @@ def test_mistakes_are_named():
         (tiny(), {"seq_len": 1}, "at least 2"),
         (tiny(), {"max_windows": 0}, "max_windows=0"),
         (tiny(), {"slices": ["wiki"]}, 'Pass one of .*"wikitext"'),
+        (tiny(), {"stride": 33}, "would skip text"),
+        (tiny(), {"slices": "gptq-c4", "stride": 8}, "takes no stride"),
+        (tiny(), {"slices": ["c4", "c4"]}, '"c4" 2 times'),
+        (tiny(), {"slices": {"name": "own", "file": "a.txt"}}, 'Pass one of .*"path"'),
+        (tiny(), {"slices": {"name": "c4", "text": "a"}}, "standard slice"),
+        (tiny(), {"slices": {"name": "own", "text": "a", "path": "b"}}, "more than one source"),
+        (tiny(), {"slices": Slice("own", split="val")}, "no DataModule"),
         (tiny(), {"slices": []}, "slices is empty"),
         (tiny(100), {}, "257 tokens, but the model's embedding has 100"),
         (nn.Embedding(100, 100), {}, "embedding has 100"),

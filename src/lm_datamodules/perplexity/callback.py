@@ -1,6 +1,6 @@
 """Perplexity during a Trainer's run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..cache import cache_root
+from ..corpora.c4 import C4DM
+from ..corpora.mixture import MixtureDM
 from ..errors import UserError, whole_number
+from ..reporting import log
 from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
 from .evaluation import Evaluation, Plan
 from .models import LogitsFn
-from .result import PerplexityResult
+from .result import PerplexityResults
 from .scorer import LossFn, Share, evaluating, model_losses
-from .slices import DEFAULT_SLICES
+from .slices import DEFAULT_SLICES, SliceLike
 
 
 class PerplexityCallback(Callback):
@@ -27,11 +30,14 @@ class PerplexityCallback(Callback):
     would without the callback.
 
     Args:
-        slices: The names of the slices to score.
+        slices: What to score: names such as "wikitext", or `Slice`s.
         seq_len: The window length. None is the slice's own, or the model's context if shorter.
             For a model that states no context, the DataModule's `seq_len` stands in.
-        max_windows: Score only each slice's first so many windows.
+        max_windows: Score only each slice's first so many windows (pages, for
+            "harness-wikitext").
+        stride: Start a window every so many tokens, and score each token once, the tail too.
         every_n_steps: In `fit`, run after every so many optimizer steps instead.
+        prefix: Keys are `<prefix>/<slice>`. Two callbacks that score one slice need two prefixes.
         batch_size: Windows in each forward pass, per device. It does not change the result.
         start_with_bos: Start every window with one unscored BOS, for a model that relies on it.
         tokenizer: None is the DataModule's.
@@ -45,37 +51,51 @@ class PerplexityCallback(Callback):
 
     def __init__(
         self,
-        slices: str | Sequence[str] = DEFAULT_SLICES,
+        slices: SliceLike | Sequence[SliceLike] = DEFAULT_SLICES,
         seq_len: int | None = None,
         max_windows: int | None = None,
         *,
+        stride: int | None = None,
         every_n_steps: int | None = None,
+        prefix: str = "perplexity",
         batch_size: int = 1,
         start_with_bos: bool = False,
         tokenizer: TokenizerLike | None = None,
         logits_fn: LogitsFn | None = None,
         cache_dir: str | Path | None = None,
     ) -> None:
-        self._evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos)
+        self._evaluation = Evaluation(
+            slices, seq_len, max_windows, batch_size, start_with_bos, stride
+        )
         self._every_n_steps = (
             None if every_n_steps is None else whole_number("every_n_steps", every_n_steps)
         )
+        if not isinstance(prefix, str) or not prefix:
+            raise UserError(f'prefix={prefix!r} is not valid. Pass a name such as "perplexity".')
+        self._keys = {text.name: f"{prefix}/{text.name}" for text in self._evaluation.slices}
         self._tokenizer = tokenizer
         self._logits_fn = logits_fn
         self._cache_dir = cache_dir
         self._plan: Plan | None = None
         self._step_before_batch = 0
-        self.results: dict[str, PerplexityResult] = {}
+        self.results = PerplexityResults()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Download and tokenize the slices, once on each node."""
         self._plan = None
         if stage == "predict":
             return
+        self._refuse_shared_keys(trainer)
+        datamodule = _datamodule(trainer)
+        if stage == "fit" and trainer.is_global_zero and "c4" in self._keys and _has_c4(datamodule):
+            log.warning(
+                'This run trains on C4, and the slice "c4" is text from C4\'s train split, so its '
+                'perplexity may be too good. "gptq-c4" and "gptq-c4-new" are held out.'
+            )
         # As with prepare_data, the other ranks wait with no timeout.
         with _InfiniteBarrier():
             if trainer.local_rank == 0:
-                self._evaluation.prepare(*self._tokenizer_and_cache(_datamodule(trainer)))
+                self._evaluation.prepare(*self._tokenizer_and_cache(datamodule), datamodule)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Free the windows."""
@@ -120,6 +140,16 @@ class PerplexityCallback(Callback):
         """Run."""
         self._run_and_log(trainer, pl_module)
 
+    def _refuse_shared_keys(self, trainer: Trainer) -> None:
+        for other in getattr(trainer, "callbacks", ()):
+            if not isinstance(other, PerplexityCallback) or other is self:
+                continue
+            if shared := set(self._keys.values()) & set(other._keys.values()):
+                raise UserError(
+                    f"Two PerplexityCallbacks would both log {min(shared)}. Give one of them "
+                    'another prefix, such as prefix="quick".'
+                )
+
     def _tokenizer_and_cache(self, datamodule: object) -> tuple[Tokenizer, Path]:
         tokenizer = self._tokenizer
         if tokenizer is None:
@@ -136,9 +166,7 @@ class PerplexityCallback(Callback):
         if self._plan is None:
             datamodule = _datamodule(trainer)
             self._plan = self._evaluation.plan(
-                pl_module,
-                *self._tokenizer_and_cache(datamodule),
-                assumed_context=getattr(datamodule, "seq_len", None),
+                pl_module, *self._tokenizer_and_cache(datamodule), datamodule
             )
         return self._plan
 
@@ -152,7 +180,7 @@ class PerplexityCallback(Callback):
                 max_batches=_dev_batches(trainer),
                 show_progress=trainer.is_global_zero and trainer.progress_bar_callback is not None,
             )
-        return {f"perplexity/{name}": result.perplexity for name, result in self.results.items()}
+        return {self._keys[name]: result.perplexity for name, result in self.results.items()}
 
     def _run_and_log(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # All ranks hold the same values. Lightning warns unless they are synced, and max is exact.
@@ -162,6 +190,14 @@ class PerplexityCallback(Callback):
 
 def _datamodule(trainer: Trainer) -> object:
     return getattr(trainer, "datamodule", None)
+
+
+def _has_c4(data: object) -> bool:
+    """Whether `data` is C4, or a mixture with C4 in it."""
+    if not isinstance(data, MixtureDM):
+        return isinstance(data, C4DM)
+    sources = data.sources
+    return any(map(_has_c4, sources.values() if isinstance(sources, Mapping) else sources))
 
 
 def _dev_batches(trainer: Trainer) -> int | None:

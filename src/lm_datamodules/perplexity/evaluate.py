@@ -10,25 +10,26 @@ from ..errors import UserError
 from ..tokenization import TokenizerLike, load_tokenizer
 from .evaluation import Evaluation
 from .models import LogitsFn, Model, submodules
-from .result import PerplexityResult
+from .result import PerplexityResults
 from .scorer import Share, evaluating, model_losses
-from .slices import DEFAULT_SLICES
+from .slices import DEFAULT_SLICES, SliceLike
 
 
 def evaluate_perplexity(
     model: Model,
     tokenizer: TokenizerLike,
-    slices: str | Sequence[str] = DEFAULT_SLICES,
+    slices: SliceLike | Sequence[SliceLike] = DEFAULT_SLICES,
     seq_len: int | None = None,
     max_windows: int | None = None,
     *,
+    stride: int | None = None,
     batch_size: int = 1,
     start_with_bos: bool = False,
     logits_fn: LogitsFn | None = None,
     device: str | torch.device | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
-) -> dict[str, PerplexityResult]:
-    """Score a model in this process, and return a result for each slice by name.
+) -> PerplexityResults:
+    """Score a model in this process, and return a dict of results by slice.
 
     The model's modes and the random number generators are left as they were.
 
@@ -36,9 +37,11 @@ def evaluate_perplexity(
         model: A Transformers model, a LightningModule around one, or any module or function that
             maps token ids to logits: bare, in a tuple or as `.logits`.
         tokenizer: A Hub name, a folder, a `tokenizer.json`, a tokenizer object or "byte".
-        slices: The names of the slices to score.
+        slices: What to score: names such as "wikitext", or `Slice`s.
         seq_len: The window length. None is the slice's own, or the model's context if shorter.
-        max_windows: Score only each slice's first so many windows.
+        max_windows: Score only each slice's first so many windows (pages, for
+            "harness-wikitext").
+        stride: Start a window every so many tokens, and score each token once, the tail too.
         batch_size: Windows in each forward pass. It does not change the result.
         start_with_bos: Start every window with one unscored BOS, for a model that relies on it.
         logits_fn: `logits_fn(model, input_ids)`, for a model that needs more than the ids.
@@ -49,7 +52,7 @@ def evaluate_perplexity(
         raise UserError(
             f"model={model!r} cannot be called. Pass a loaded model, such as CausalLM(name)."
         )
-    evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos)
+    evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos, stride)
     losses_of = model_losses(model, logits_fn)
     plan = evaluation.plan(model, load_tokenizer(tokenizer), cache_root(cache_dir))
     device = _device_of(model) if device is None else torch.device(device)

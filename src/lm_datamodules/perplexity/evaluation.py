@@ -1,26 +1,27 @@
 """The steps of an evaluation, common to `evaluate_perplexity` and the callback."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from ..errors import UserError, whole_number
+from ..errors import UserError, check_flags, whole_number
+from ..loading.ranks import tell
 from ..tokenization import Tokenizer
 from .models import Model, check_model, context_length
-from .result import PerplexityResult
+from .result import PerplexityResult, PerplexityResults, Setting
 from .scorer import LossFn, Share, score
-from .slices import Slice, find_slice, window_length
-from .windows import Windows
+from .slices import DEFAULT_SLICES, SLICES, Slice, SliceLike, as_slice
+from .slices.base import Cut, Protocol, Request, window_length
 
 
 @dataclass(frozen=True)
 class Plan:
     """Windows that are ready to score."""
 
-    windows: dict[Slice, Windows]
-    tokenizer: Tokenizer
+    cuts: list[tuple[Setting, Cut]]
     batch_size: int
 
     def run(
@@ -31,20 +32,24 @@ class Plan:
         *,
         max_batches: int | None = None,
         show_progress: bool = True,
-    ) -> dict[str, PerplexityResult]:
+    ) -> PerplexityResults:
         """Score each slice. The caller puts the model in eval mode."""
-        results = {}
-        for text, windows in self.windows.items():
-            windows = windows.first(max_batches and max_batches * self.batch_size * share.ranks)
+        results = PerplexityResults()
+        for setting, whole in self.cuts:
+            windows = whole.windows.first(
+                max_batches and max_batches * self.batch_size * share.ranks
+            )
             sums = score(
                 losses_of,
                 windows,
                 batch_size=self.batch_size,
                 device=device,
                 share=share,
-                description=f"Perplexity on {text.name}" if show_progress else None,
+                description=f"Perplexity on {setting.name}" if show_progress else None,
             )
-            results[text.name] = PerplexityResult._from_sums(sums, text, windows, self.tokenizer)
+            # Bytes and words are counted for whole pages only.
+            scored = whole if len(windows) == len(whole.windows) else Cut(windows)
+            results[setting.name] = PerplexityResult._from_sums(sums, setting, scored)
         return results
 
 
@@ -53,42 +58,65 @@ class Evaluation:
 
     def __init__(
         self,
-        slices: str | Sequence[str],
-        seq_len: int | None,
-        max_windows: int | None,
-        batch_size: int,
-        start_with_bos: bool,
+        slices: SliceLike | Sequence[SliceLike] = DEFAULT_SLICES,
+        seq_len: int | None = None,
+        max_windows: int | None = None,
+        batch_size: int = 1,
+        start_with_bos: bool = False,
+        stride: int | None = None,
     ) -> None:
-        self.slices = [
-            find_slice(name) for name in ([slices] if isinstance(slices, str) else slices)
-        ]
+        listed = [slices] if isinstance(slices, str | Slice | Mapping) else slices
+        self.slices = list(map(as_slice, listed))
         if not self.slices:
             raise UserError('slices is empty. Pass at least one, such as slices=["wikitext"].')
         self.seq_len = window_length(seq_len)
         self.max_windows = None if max_windows is None else whole_number("max_windows", max_windows)
         self.batch_size = whole_number("batch_size", batch_size)
+        self.stride = None if stride is None else whole_number("stride", stride)
         self.start_with_bos = start_with_bos
+        check_flags(self, "start_with_bos")
+        for name, count in Counter(text.name for text in self.slices).items():
+            if count > 1:
+                raise UserError(f'slices has "{name}" {count} times. Give each its own name.')
+            if self.stride and name in SLICES and not SLICES[name].slides:
+                raise UserError(
+                    f'"{name}" places its own windows, so it takes no stride. Score it apart, '
+                    "with stride=None."
+                )
 
-    def prepare(self, tokenizer: Tokenizer, cache: Path) -> None:
-        """Fill the cache. This needs no model."""
+    def prepare(self, tokenizer: Tokenizer, cache: Path, datamodule: object = None) -> None:
+        """Fill the cache, for any window length. This needs no model."""
         for text in self.slices:
-            text.prepare(tokenizer, cache)
+            text._protocol(datamodule).prepare(tokenizer, cache)
 
     def plan(
-        self, model: Model, tokenizer: Tokenizer, cache: Path, assumed_context: int | None = None
+        self, model: Model, tokenizer: Tokenizer, cache: Path, datamodule: object = None
     ) -> Plan:
-        """Check the model and cut the windows. `assumed_context` is for one that states none."""
+        """Check the model and cut the windows."""
         check_model(model, vocab_size=tokenizer.vocab_size, seq_len=self.seq_len)
         if self.start_with_bos and tokenizer.bos_id is None:
             raise UserError(
                 f"Tokenizer {tokenizer.name} has no BOS token. Pass start_with_bos=False, or a "
                 "tokenizer that has one."
             )
-        bos = tokenizer.bos_id if self.start_with_bos else None
-        context = context_length(model) or assumed_context
-        windows = {}
+        context = context_length(model) or getattr(datamodule, "seq_len", None)
+        cuts = []
         for text in self.slices:
-            seq_len = self.seq_len or min(text.seq_len, context or text.seq_len)
-            store = text.prepare(tokenizer, cache)
-            windows[text] = text.windows(store, seq_len, bos).first(self.max_windows)
-        return Plan(windows, tokenizer, self.batch_size)
+            protocol = text._protocol(datamodule)
+            request = self._request(protocol, tokenizer, context)
+            prepared = protocol.prepare(tokenizer, cache)
+            setting = Setting(text.name, prepared.origin, request, tokenizer.name)
+            cuts.append((setting, protocol.cut(prepared, tokenizer, request)))
+        return Plan(cuts, self.batch_size)
+
+    def _request(self, protocol: Protocol, tokenizer: Tokenizer, context: int | None) -> Request:
+        seq_len = self.seq_len or protocol.default_seq_len(context)
+        if self.stride and self.stride > seq_len:
+            raise UserError(
+                f"stride={self.stride} is longer than the window of {seq_len} tokens, so it would "
+                f"skip text. Pass stride={seq_len} or less."
+            )
+        if self.start_with_bos and not protocol.takes_bos:
+            tell(f'"{protocol.name}" stays as published: start_with_bos does not apply to it.')
+        bos = tokenizer.bos_id if self.start_with_bos and protocol.takes_bos else None
+        return Request(seq_len, self.max_windows, self.stride, bos)

@@ -31,14 +31,24 @@ class Windows:
     @classmethod
     def disjoint(cls, tokens: Ints, seq_len: int, bos: int | None = None) -> Self:
         """All whole windows, end to end. With `bos`, each is BOS and `seq_len - 1` new tokens."""
-        stride = seq_len
-        if bos is not None:
-            # Each window starts one token early, and BOS covers that token.
-            stride -= 1
-            if tokens[:1].tolist() != [bos]:
-                tokens = np.insert(tokens, 0, bos)
-        starts = np.arange(0, len(tokens) - seq_len + 1, stride, dtype=np.int64)
+        tokens, stride = _making_room(tokens, seq_len, seq_len, bos)
+        return cls.at(tokens, np.arange(0, len(tokens) - seq_len + 1, stride), seq_len, bos)
+
+    @classmethod
+    def at(cls, tokens: Ints, starts: Ints, seq_len: int, bos: int | None = None) -> Self:
+        """Whole windows at `starts`, each scored in full."""
         return cls(tokens, starts, starts + seq_len, np.ones_like(starts), seq_len, bos)
+
+    @classmethod
+    def sliding(cls, tokens: Ints, seq_len: int, stride: int, bos: int | None = None) -> Self:
+        """A window every `stride` tokens until one reaches the end, scored where it is new."""
+        tokens, stride = _making_room(tokens, seq_len, stride, bos)
+        starts = np.arange(0, max(len(tokens) - seq_len, 0) + stride, stride)
+        # A last window of one token has nothing to score.
+        starts = starts[starts < len(tokens) - 1]
+        stops = np.minimum(starts + seq_len, len(tokens))
+        scored_from = np.where(starts == 0, 1, max(seq_len - stride, 1))
+        return cls(tokens, starts, stops, scored_from, seq_len, bos)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -80,3 +90,11 @@ class Windows:
         for index in range(len(self)):
             digest.update(self.rows(np.array([index])).astype("<i8").tobytes())
         return digest.hexdigest()[:16]
+
+
+def _making_room(tokens: Ints, seq_len: int, stride: int, bos: int | None) -> tuple[Ints, int]:
+    """With `bos`, each window starts one token early, and BOS covers that token."""
+    if bos is None:
+        return tokens, stride
+    has_bos = tokens[:1].tolist() == [bos]
+    return tokens if has_bos else np.insert(tokens, 0, bos), min(stride, seq_len - 1)

@@ -1,0 +1,99 @@
+"""`Slice`: how a user describes a slice that is not just a name."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, TypeAlias
+
+from ...errors import UserError, check_choice
+from ...sources.formats import TextOptions
+from ...sources.paths import PathsLike
+from .base import Protocol
+from .named import SLICES
+from .split import SplitStream
+from .stream import Stream
+from .texts import FileText, GivenText, HubText, Text
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Your own text to score, or a named slice that is read from elsewhere.
+
+    Give one of `text`, `path` and `split`, or none for a named slice. Documents are joined by a
+    blank line and tokenized as one string, with the tokenizer's default special tokens. A split
+    keeps its DataModule's tokens. A mapping with these keys serves as well.
+
+    Args:
+        name: Its key in the results and in the logs.
+        text: A document, or a list of them.
+        path: A file, a folder, a glob or a list of them, in any format that `TextFilesDM` reads.
+        text_column: With `path`, the field or column that holds a document's text.
+        split: "train", "val" or "test" of `data`.
+        data: A DataModule. In `PerplexityCallback`, None is the Trainer's own.
+        repo: For a named slice, another repository with its layout, or a folder with a copy.
+        revision: For a named slice, a branch, tag or commit. By default, the latest.
+    """
+
+    name: str
+    _: KW_ONLY
+    text: str | list[str] | None = None
+    path: PathsLike | None = None
+    text_column: str = "text"
+    split: str | None = None
+    data: Any = None
+    repo: str | os.PathLike[str] | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise UserError(f'name={self.name!r} is not valid. Pass a name such as "notes".')
+        if self.split is not None or self.data is not None:
+            check_choice("split", self.split, ("train", "val", "test"))
+        given = [key for key in ("text", "path", "split") if getattr(self, key) is not None]
+        if not given:
+            check_choice("slice", self.name, SLICES)
+        elif self.name in SLICES:
+            raise UserError(
+                f'"{self.name}" is a standard slice, so it takes no {given[0]}=. Give your slice '
+                "another name, or pass repo= to read a copy of the standard one."
+            )
+        elif len(given) > 1 or self.repo or self.revision:
+            raise UserError(
+                f'Slice "{self.name}" has more than one source. Pass one of text=, path= and '
+                "split=; repo= and revision= are for the standard slices."
+            )
+
+    def _protocol(self, trainers_data: object = None) -> Protocol:
+        if self.name in SLICES:
+            named = SLICES[self.name]
+            return replace(named, text=relocated(named.text, self.repo, self.revision))
+        if self.path is not None:
+            files = FileText(self.path, TextOptions(self.text_column))
+            return Stream(self.name, files, special_tokens=True)
+        if self.text is not None:
+            documents = (self.text,) if isinstance(self.text, str) else tuple(self.text)
+            return Stream(self.name, GivenText(documents), special_tokens=True)
+        if (data := trainers_data if self.data is None else self.data) is None:
+            raise UserError(
+                f'Slice "{self.name}" is a split, but there is no DataModule. Pass data= one.'
+            )
+        return SplitStream(self.name, data=data, split=str(self.split))
+
+
+SliceLike: TypeAlias = str | Slice | Mapping[str, Any]
+
+
+def as_slice(given: SliceLike) -> Slice:
+    if not isinstance(given, Mapping):
+        return given if isinstance(given, Slice) else Slice(given)
+    for key in given:
+        check_choice("A slice's key", key, [field.name for field in fields(Slice)])
+    if "name" not in given:
+        raise UserError(f'A slice with the keys {", ".join(given)} has no "name". Add one.')
+    return Slice(**given)
+
+
+def relocated(text: Text, repo: str | os.PathLike[str] | None, revision: str | None) -> Text:
+    """A standard text, read from another repository or revision."""
+    assert isinstance(text, HubText)
+    return replace(text, repo=os.fspath(repo or text.repo), revision=revision)

@@ -1,0 +1,37 @@
+"""A DataModule's split as a slice."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...errors import UserError
+from ...loading.dataset import ChunkedDataset
+from ...tokenization import Tokenizer
+from .base import Prepared
+from .stream import Stream
+from .texts import GivenText, Origin, Text
+
+
+@dataclass(frozen=True)
+class SplitStream(Stream):
+    """The split's own tokens, document markers included, whatever its chunking."""
+
+    # The tokens are ready made, so there are no rows to read.
+    text: Text = field(default=GivenText(()), init=False)
+    data: Any = None
+    split: str = "val"
+
+    def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
+        kind = type(self.data).__name__
+        dataset = getattr(self.data, f"{self.split}_dataset", None)
+        if not isinstance(dataset, ChunkedDataset) or dataset.store.has_loss_mask:
+            raise UserError(
+                f'Slice "{self.name}": {kind} has no {self.split} split that is one stream of '
+                "unmasked tokens. Pass data= a DataModule of text or token files, or use path=."
+            )
+        if self.data.tokenizer is not None and self.data._tokenizer.digest != tokenizer.digest:
+            raise UserError(
+                f'Slice "{self.name}": {kind} uses the tokenizer {self.data._tokenizer.name}, not '
+                f"{tokenizer.name}. Give both the model's tokenizer."
+            )
+        return Prepared(dataset.store, Origin(f"{kind} {self.split}: {dataset.store.label}"))

@@ -1,0 +1,55 @@
+"""Slices that are one stream of tokens, cut end to end or by a sliding window."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from ...loading.ranks import tell
+from ...reporting import counted
+from ...sources.joined import Joined
+from ...store import Recipe, prepare_store
+from ...tokenization import Tokenizer
+from ..windows import Windows
+from .base import Cut, Prepared, Protocol, Request, too_short, with_special_tokens
+
+
+@dataclass(frozen=True)
+class Stream(Protocol):
+    """The first `rows` rows, joined and tokenized as one string, up to `windows` windows' worth."""
+
+    separator: str = "\n\n"
+    special_tokens: bool = False
+    rows: int | None = None
+    windows: int | None = None
+
+    slides: ClassVar[bool] = True
+    takes_bos: ClassVar[bool] = True
+
+    def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
+        source, origin = self.text.open(cache)
+        recipe = Recipe(Joined(source, self.separator, self.rows), tokenizer)
+        return Prepared(prepare_store(recipe, cache), origin)
+
+    def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
+        seq_len, store = request.seq_len, prepared.store
+        wanted = min(filter(None, (self.windows, request.max_windows)), default=None)
+        limit = wanted and wanted * seq_len
+        tokens = store.read(0, limit or len(store))
+        if self.special_tokens:
+            tokens = with_special_tokens(tokens, tokenizer)[:limit]
+        if request.stride is None:
+            windows = Windows.disjoint(tokens, seq_len, request.bos).first(wanted)
+            found = len(windows)
+        else:
+            windows = Windows.sliding(tokens, seq_len, request.stride, request.bos)
+            windows, found = windows.first(request.max_windows), len(tokens) // seq_len
+        if not len(windows):
+            raise too_short(self.name, len(tokens), seq_len)
+        if self.windows and wanted and found < wanted:
+            tell(
+                f'Slice "{self.name}" has text for only {counted(found, "whole window")} of '
+                f"{seq_len:,} tokens, not {wanted:,}.",
+                logging.WARNING,
+            )
+        return Cut(windows)
