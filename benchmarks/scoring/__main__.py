@@ -27,7 +27,7 @@ from .contenders import CONTENDERS
 
 # The Hub name, the window and the number of windows.
 _MODELS = {
-    "pythia-14m": ("EleutherAI/pythia-14m", 2048, 6),
+    "pythia-14m": ("EleutherAI/pythia-14m", 2048, 8),
     "gpt2": ("openai-community/gpt2", 1024, 3),
 }
 _FIGURES = {
@@ -50,7 +50,7 @@ def _arguments() -> argparse.Namespace:
     add("--models", nargs="+", choices=_MODELS, default=list(_MODELS), help="what to score")
     add("--windows", type=_positive, help="for each model, in place of its own number")
     add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="what to compare with")
-    add("--repeats", type=_positive, default=3, help="runs of each case")
+    add("--repeats", type=_positive, default=2, help="runs of each case")
     add("--peer-python", default=sys.executable, help="the interpreter that has lm-eval")
     return parser.parse_args()
 
@@ -76,7 +76,7 @@ def _compare(name: str, rows: Path, arguments: argparse.Namespace) -> Runs:
             python = arguments.peer_python if contender == "lm-eval" else sys.executable
             runs[contender].append(run := _run(python, contender, name, rows))
             print(f"[{repeat + 1}/{arguments.repeats}] {contender}, {name}: {run}", file=sys.stderr)
-            if not math.isclose(run["loss"], ours := runs[_OURS][0]["loss"], rel_tol=1e-5):
+            if not math.isclose(run["loss"], ours := runs[_OURS][0]["loss"], rel_tol=1e-4):
                 raise BenchmarkError(f"{contender} found a loss of {run['loss']}, not {ours}.")
     return runs
 

@@ -195,7 +195,7 @@ def test_a_target_beyond_the_head_is_an_error():
         model_losses(network(), None)(inputs, targets)
 
 
-@given(seed=st.integers(0, 99), rows=st.integers(1, 3), window=st.sampled_from([1, 2, 512, 513]))
+@given(seed=st.integers(0, 99), rows=st.integers(1, 3), window=st.sampled_from([1, 2, 7, 1025]))
 def test_any_shape_matches_the_reference_and_its_rows_alone(seed, rows, window):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Embedding(VOCAB, 8), nn.Linear(8, VOCAB))

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from .metric import IGNORED
 
 # Positions by token ids. A CPU's tile stays in its cache, and a GPU's hides the kernel launches.
-_CPU_TILE = (512, 512)
+_CPU_TILE = (1024, 512)
 _ACCELERATOR_TILE = (2048, 16384)
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "tanh", "sigmoid", "clamp")
