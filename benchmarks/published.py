@@ -32,7 +32,6 @@ class Row(NamedTuple):
     stride: int | None = None
 
 
-# Only WikiText: the other corpora's reference values are for the small copies that the tests use.
 ROWS = {
     "gpt2": Row(GPT2, "wikitext", 1024, None, 29.94, "published"),
     "gpt2-short": Row(GPT2, "wikitext", 1024, 6, 31.8759),
@@ -41,6 +40,11 @@ ROWS = {
     "stride": Row(PYTHIA, "wikitext", 512, 8, 125.3901, stride=256),
     "llamacpp": Row(PYTHIA, "llamacpp-wikitext", 512, 8, 102.6266),
     "harness": Row(PYTHIA, "harness-wikitext", 512, 3, None, "a run of lm-eval"),
+}
+# These hold only for the small copies of C4 and PG-19 that the tests use, so they run on request.
+TEST_COPY_ROWS = {
+    "gpt2-c4": Row(GPT2, "c4", 1024, 6, 28.4643),
+    "gpt2-pg19": Row(GPT2, "pg19", 1024, 6, 43.7061),
 }
 
 
@@ -89,15 +93,18 @@ def _line(name: str, row: Row, lm_eval_python: str | None) -> str:
 
 
 def main() -> None:
+    rows = ROWS | TEST_COPY_ROWS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all")
+    parser.add_argument(
+        "--rows", nargs="+", choices=rows, default=list(ROWS), help="default: WikiText's"
+    )
     parser.add_argument("--lm-eval-python", help="a Python that has lm-eval installed")
     arguments = parser.parse_args()
     if "harness" in arguments.rows and not arguments.lm_eval_python:
         parser.error("the row harness needs --lm-eval-python. Pass it, or choose other --rows.")
     print("| Protocol | Published or reference | Ours | Command |\n|---|---|---|---|")
     for name in arguments.rows:
-        print(_line(name, ROWS[name], arguments.lm_eval_python), flush=True)
+        print(_line(name, rows[name], arguments.lm_eval_python), flush=True)
 
 
 if __name__ == "__main__":
