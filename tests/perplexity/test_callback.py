@@ -15,7 +15,6 @@ from lm_datamodules import (
     C4DM,
     CausalLM,
     PerplexityCallback,
-   
     TextFilesDM,
     evaluate_perplexity,
 )
