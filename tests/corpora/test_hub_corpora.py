@@ -119,3 +119,5 @@ def test_babylm_from_a_folder_with_a_bare_tokenizer_file(tmp_path):
     assert len(data.val_dataset) == 3
     with pytest.raises(ValueError, match="no \\*chldes\\*.train file.*wiki.train.txt.*use_only="):
         BabyLMDM(tmp_path, use_only=["wiki", "chldes"], **options).setup()
+    with pytest.raises(ValueError, match="no \\*wiki\\*.dev file"):
+        BabyLMDM(tmp_path, use_only="wiki", **options).setup()

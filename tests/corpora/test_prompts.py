@@ -102,6 +102,26 @@ def test_splits():
     assert prompts(data.val_dataset) == [prompt for prompt, _ in pairs[180:]]
     data = PromptDM({"train": pairs[:4], "test": pairs[4:5]}, tokenizer="byte")
     assert prompts(data.val_dataset) == prompts(data.test_dataset) == [pairs[4][0]]
+    data = PromptDM({"train": pairs[:4], "dev": pairs[4:5]}, tokenizer="byte")
+    assert prompts(data.val_dataset) == [pairs[4][0]]
+    assert [batch["targets"] for batch in data.predict_dataloader()] == [["a"]]
+
+
+def test_an_edited_file_is_read_again_and_a_limit_keeps_records_whole(tmp_path):
+    data = data_for(tmp_path / "a.csv", max_train_tokens=5)
+    for target in "xy":
+        (tmp_path / "a.csv").write_text(f"prompt,target\nQ,{target}\nWhy,z")
+        data.prepare_data()
+        data.setup()
+        assert [row["labels"].tolist() for row in data.train_dataset] == [[-100, ord(target), EOS]]
+
+
+def test_prompts_alone_predict_but_do_not_train():
+    data = data_for(["Hello", "Why?"], target_column=None)
+    data.prepare_data()
+    assert [batch["targets"] for batch in data.predict_dataloader()] == [["", ""]]
+    with pytest.raises(ValueError, match="no targets"):
+        data.setup("fit")
 
 
 @pytest.mark.parametrize(

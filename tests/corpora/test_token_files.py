@@ -198,7 +198,7 @@ BAD_FILES = {
     "a.ds does not record": lambda: write_raw("a.ds"),
     "holds no tokens": lambda: write_raw("a.bin", []),
     "Git LFS": lambda: Path("a.bin").write_text("version https://git-lfs.github.com/spec/v1"),
-    "cannot be read": lambda: Path("a.bin").symlink_to("gone"),
+    "broken link": lambda: Path("a.bin").symlink_to("gone"),
     "version 2": lambda: write_llmc("a.bin", version=2),
     "header says 1,226": lambda: write_llmc("a.bin", count=101),
     "multiple-choice": lambda: write_llmc("a.bin", 20240522),

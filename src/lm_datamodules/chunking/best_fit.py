@@ -60,7 +60,8 @@ def _assign_rows(lengths: list[int], width: int) -> list[int]:
 
 def _count_within(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    firsts: NDArray[np.int64] = np.repeat(counts.cumsum() - counts, counts)
+    return np.arange(len(firsts), dtype=np.int64) - firsts
 
 
 class _BestFitRows(Rows):

@@ -41,7 +41,9 @@ class Packed(Chunking):
         if self.isolate_documents:
             self._require_documents(store)
         if self.start_with_bos and layout.bos is None:
-            raise UserError(f"{self} needs a BOS token, and there is none. Pass bos_token=.")
+            raise UserError(
+                f"{self} needs a BOS. Pass a tokenizer with one, or name it: bos_token=."
+            )
         return _PackedRows(self, len(store), layout)
 
 

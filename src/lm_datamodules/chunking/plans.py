@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..cache import atomic_write, build_lock, digest_of
 from ..errors import UserError
+from ..sources.paths import file_identity
 from ..store import TokenStore
 from ..store.shard import Region
 from .base import Layout
@@ -27,7 +28,8 @@ class Plan:
         layout: Layout,
         work_out: Callable[[NDArray[np.int64], int], NDArray[np.int64]],
     ) -> None:
-        key = digest_of([name, store.fingerprint, layout.width])
+        indexes = [file_identity(path) for path in store.index_files]
+        key = digest_of([name, store.fingerprint, layout.width, indexes])
         self._values: NDArray[np.int64] | None = None
         path = layout.cache / "plans" / f"{key}.bin"
         if _region_of(path) is None:

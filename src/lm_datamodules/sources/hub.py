@@ -152,8 +152,8 @@ class Repository:
             if not (known := re.search(r"Available.*|available configs.*", str(error))):
                 raise
             raise UserError(
-                f"name={config!r} is not a configuration of {self.repo}. Pass one that is "
-                f"({known[0][:500]})."
+                f"name={config!r} is not a configuration of {self.repo} ({known[0][:500]}). "
+                "Pass one of those with HuggingFaceDM, or a repository that has it."
             ) from error
 
     def _resolve_splits(self, config: str | None) -> dict[str, list[str]]:

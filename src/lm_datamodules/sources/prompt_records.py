@@ -16,9 +16,18 @@ class Record(NamedTuple):
 
 def load_records(data: Any, argument: str, columns: Sequence[str], encoding: str) -> list[Record]:
     """`columns` names the prompt's field and, if there is one, the target's."""
+    if (
+        len(columns) == 1
+        and isinstance(data, list)
+        and _is_paths(data)
+        and not os.path.exists(data[0])
+    ):
+        data = [[prompt] for prompt in data]
     if _is_paths(data):
         paths = find_files(data, argument, has_rows)
-        rows: Iterable[Any] = (row for p in paths for row in read_records(p, columns, encoding))
+        rows: Iterable[Any] = (
+            row for path in paths for row in read_records(path, columns, encoding) if any(row)
+        )
     elif isinstance(data, Iterable) and not isinstance(data, Mapping):
         rows = data
     else:
@@ -48,7 +57,6 @@ def _checked(rows: Iterable[Any], argument: str, columns: Sequence[str]) -> Iter
         if not is_pair or not all(isinstance(value, str | int | None) for value in row):
             raise UserError(f"{place}: pass a prompt and a target as strings, in a dict or a pair.")
         record = Record(*("" if value is None else str(value) for value in row))
-        if record.prompt:
-            yield record
-        elif record.target:
+        if not record.prompt:
             raise UserError(f"{place}: the prompt is empty. Fill it in, or remove the record.")
+        yield record

@@ -4,6 +4,7 @@ import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +35,8 @@ class TokenStore:
         self.skipped = skipped
         # Whether its files go when it does.
         self.is_temporary = False
+        # Files of document ends that `fingerprint` only samples, so that an edit could escape it.
+        self.index_files: list[Path] = []
         self.has_documents = all(shard.ends is not None for shard in self.shards)
         self.has_loss_mask = any(shard.loss_mask is not None for shard in self.shards)
         self._checksum = checksum

@@ -53,6 +53,12 @@ def _with_newlines(text: bytes) -> bytes:
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
+    if file.options.text_column != "text" and start == 0:
+        raise file.error(
+            None,
+            f'plain text has no "{file.options.text_column}" column. Leave text_column= out or, if '
+            "the file has rows, end its name in .jsonl or .csv.",
+        )
     if file.options.separator is not None:
         yield from _separated(file, file.options.separator, start, stop)
     elif (

@@ -35,7 +35,9 @@ def open_splits(
     found = _open_all(path, "path", dtype)
     if taken:
         found = [file for file in found if os.path.realpath(file.head.path) not in taken] or found
-    folders = filter(os.path.isdir, map(_absolute, _entries(path)))
+    folders = [*filter(os.path.isdir, map(_absolute, _entries(path)))]
+    if val_path is not None and {os.path.basename(folder) for folder in folders} == {"train"}:
+        return {"train": found} | given
     names = named_splits([file.head.path for file in found], folders)
     if must_train and "train" not in names:
         return {"train": found} | given
@@ -50,7 +52,9 @@ def store_of(files: Sequence[TokenFile], vocab_size: int | None) -> TokenStore:
     if len(files) > 1:
         label += f" (with {counted(len(files) - 1, 'more file')})"
     shards = [file.shard for file in files]
-    return TokenStore(shards, label, fingerprint(files), vocab_size=vocab_size)
+    store = TokenStore(shards, label, fingerprint(files), vocab_size=vocab_size)
+    store.index_files = [head.path for file in files for head in file.sidecars]
+    return store
 
 
 def _open_all(paths: PathsLike, argument: str, dtype: np.dtype[Any] | None) -> list[TokenFile]:

@@ -13,7 +13,7 @@ _SPLIT_OF_WORD = {
 
 
 def named_splits(files: list[Path], folders: Iterable[str]) -> list[str]:
-    """Each file's split, by the last word of its path that names one, or else "train".
+    """Each file's split, by its folder, or the last such word of its path, or else "train".
 
     What all the files and the given `folders` have in common says nothing: the data may well be
     kept under /home/dev.
@@ -23,5 +23,7 @@ def named_splits(files: list[Path], folders: Iterable[str]) -> list[str]:
 
 
 def _split_in(name: str) -> str:
-    words = reversed(re.findall(r"[^\W\d_]+", name.casefold()))
+    folders, _, _ = name.casefold().rpartition(os.sep)
+    # A folder that is named for a split outranks any word in the names beneath it.
+    words = [*reversed(folders.split(os.sep)), *reversed(re.findall(r"[^\W\d_]+", name.casefold()))]
     return next((_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD), "train")
