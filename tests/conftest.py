@@ -31,6 +31,10 @@ torch.set_num_threads(1)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--restarts", type=int, default=24, help="cases of the restart matrix to run")
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path_factory, monkeypatch):
     """An empty cache and working folder for each test, and no seed left from the last one."""

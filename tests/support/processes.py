@@ -1,5 +1,6 @@
 """Real processes, forked from a server that has already paid for the imports."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -77,6 +78,7 @@ def _main(sender, environment, function, args):
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
+    faulthandler.enable()
     # Lightning reads the rank on import, which the fork server did before there was one.
     from lightning.pytorch.utilities import rank_zero_only
 

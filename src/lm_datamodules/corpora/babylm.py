@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from pathlib import Path
 
 from ..datamodule import LMDataModule
+from ..datamodule.signature import generated_init
 from ..errors import UserError
 from ..sources.base import Source
 from ..sources.files import FileSource
@@ -17,7 +18,7 @@ from ..sources.paths import PathsLike, find_files
 _ENDINGS = {"train": "train", "val": "dev", "test": "test"}
 
 
-@dataclass(eq=False, repr=False)
+@generated_init()
 class BabyLMDM(LMDataModule):
     """The BabyLM challenge's text, of the kind and amount a child meets. A file is a document.
 
@@ -47,8 +48,10 @@ class BabyLMDM(LMDataModule):
                     sources[split] = FileSource(paths, TextOptions())
             return sources
         for split, repo in zip(_ENDINGS, (self.repo, self.val_repo, self.test_repo), strict=True):
-            revision = self.revision if split == "train" else None
-            repository = Repository(os.fspath(repo), self._cache, revision)
+            revision, argument = (
+                (self.revision, "repo") if split == "train" else (None, f"{split}_repo")
+            )
+            repository = Repository(os.fspath(repo), self._cache, revision, argument)
             files = {Path(file.name): file for file in repository.files()}
             if chosen := [files[path] for path in self._chosen(sorted(files), split, repo)]:
                 sources[split] = HubSource(repository, chosen, TextOptions(), repository.repo)
@@ -57,12 +60,14 @@ class BabyLMDM(LMDataModule):
     def _chosen(self, paths: list[Path], split: str, place: object) -> list[Path]:
         paths = [path for path in paths if _split_of(path) == split]
         wanted = [self.use_only] if isinstance(self.use_only, str) else self.use_only or [""]
-        for part in wanted if split == "train" else ():
+        # A folder may have only training files. Then, and only then, some text is held out.
+        may_be_absent = split != "train" and self.path is not None and not paths
+        for part in () if may_be_absent else wanted:
             if not any(part.lower() in path.name.lower() for path in paths):
                 names = ", ".join(path.name for path in paths) or "none"
                 raise UserError(
-                    f"{place} has no *{part and part + '*'}.train file (found: {names}). Check "
-                    "use_only=, and path= or repo=."
+                    f"{place} has no *{part and part + '*'}.{_ENDINGS[split]} file (found: "
+                    f"{names}). Check use_only=, and the path or repository."
                 )
         return [path for path in paths if any(part.lower() in path.name.lower() for part in wanted)]
 

@@ -1,15 +1,15 @@
 """BookCorpus."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 
+from ..datamodule.signature import generated_init
 from ..sources.base import Source
 from ..sources.regrouped import Regrouped
 from .hub import HubCorpus, HubDataModule
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@generated_init(kw_only=True)
 class BookCorpusDM(HubDataModule):
     """Self-published novels (Zhu et al., 2015), in passages of 64 sentences, with 10% held out."""
 

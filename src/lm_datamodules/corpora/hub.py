@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ..datamodule import LMDataModule
+from ..datamodule.signature import generated_init
 from ..sources.base import Source
 from ..sources.hub import Repository
 
@@ -27,7 +28,7 @@ class HubCorpus:
     text_column: str = "text"
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@generated_init(kw_only=True)
 class HubDataModule(LMDataModule):
     """A corpus on the Hugging Face Hub. A subclass sets `corpus`.
 

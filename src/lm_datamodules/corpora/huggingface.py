@@ -2,22 +2,22 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..datamodule import LMDataModule
+from ..datamodule.signature import generated_init
+from ..datamodule.splits import match_splits
 from ..errors import UserError, first_line
 from ..sources.base import Source
 from ..sources.hf_datasets import source_of
 from ..sources.hub import Repository
 from ..sources.iterables import IterableSource
 
-_SPLIT_NAMES = {"train": ["train"], "val": ["validation", "valid", "val", "dev"], "test": ["test"]}
 
-
-@dataclass(eq=False, repr=False)
+@generated_init()
 class HuggingFaceDM(LMDataModule):
     """A dataset on the Hub, in a folder or in hand. Its own splits are kept exactly.
 
@@ -28,7 +28,7 @@ class HuggingFaceDM(LMDataModule):
         text_column: The column that holds a document's text.
         revision: A branch, tag or commit on the Hub. By default, the latest.
         cache_key: For an iterable dataset or one with a transform, which is otherwise tokenized
-            on every run: any text that you change whenever the rows change.
+            on every run: a name for this dataset and its version, which no other in the cache has.
     """
 
     dataset: str | os.PathLike[str] | Iterable[Any]
@@ -41,7 +41,9 @@ class HuggingFaceDM(LMDataModule):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.cache_key, str | None) or self.cache_key == "":
-            raise UserError(f'cache_key={self.cache_key!r} is not valid. Pass text, such as "v1".')
+            raise UserError(
+                f'cache_key={self.cache_key!r} is not valid. Pass text, like "news-v1".'
+            )
 
     def _find_sources(self) -> dict[str, Source]:
         if not isinstance(self.dataset, str | os.PathLike):
@@ -86,31 +88,16 @@ class HuggingFaceDM(LMDataModule):
         if any(isinstance(s, IterableSource) and s.key is None for s in sources.values()):
             self._say_once(
                 "cannot tell when an iterable or transformed dataset changes, so each run "
-                'tokenizes it again. To cache it, pass cache_key="any name for this version".'
+                'tokenizes it again. To cache it, pass cache_key="its-own-name-and-version".'
             )
         return sources
 
     def _keep_splits(
         self, theirs: Collection[str], source: Callable[[str], Source]
     ) -> dict[str, Source]:
-        kept = {
-            ours: found[0]
-            for ours, names in _SPLIT_NAMES.items()
-            if (found := [name for name in names if name in theirs])
-        }
-        unused = ", ".join(f'"{name}"' for name in theirs if name not in kept.values())
-        if not kept:
-            raise UserError(
-                f"The dataset has no train, validation or test split (found: {unused or 'none'}). "
-                'Load it, and pass DatasetDict({"train": ..., "validation": ...}).'
-            )
-        if unused:
-            self._say_once(f"does not use the splits {unused}.")
-        sources = {ours: source(name) for ours, name in kept.items()}
-        if "val" not in sources and "test" in sources and self.split is None:
-            self._say_once("has no validation split, so it validates on the test split.")
-            sources["val"] = sources["test"]
-        return sources
+        kept = match_splits(theirs, self.split is not None, self._say_once)
+        sources = {name: source(name) for name in set(kept.values())}
+        return {ours: sources[name] for ours, name in kept.items()}
 
 
 def _load_saved(folder: Path) -> Any:

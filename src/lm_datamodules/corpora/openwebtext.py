@@ -1,11 +1,10 @@
 """OpenWebText."""
 
-from dataclasses import dataclass
-
+from ..datamodule.signature import generated_init
 from .hub import HubCorpus, HubDataModule
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@generated_init(kw_only=True)
 class OpenWebTextDM(HubDataModule):
     """Web pages linked from Reddit (Gokaslan and Cohen, 2019), with 10% held out."""
 

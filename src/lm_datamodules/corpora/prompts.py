@@ -1,8 +1,8 @@
 """Prompts with targets, for fine-tuning and for generation."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from ..chunking import Chunking, PerDocument
 from ..datamodule import LMDataModule
-from ..datamodule.splits import Share
+from ..datamodule.signature import generated_init
+from ..datamodule.splits import Share, match_splits
 from ..errors import UserError
 from ..loading.loaders import predict_loader
 from ..loading.prompt_batches import PromptBatches
@@ -24,10 +25,8 @@ from ..store import TokenStore
 from ..store.prompt_store import encode_prompts, prompt_store, shorten_prompt
 from ..store.recipe import Encoding
 
-_SPLIT_NAMES = {"train": "train", "validation": "val", "val": "val", "test": "test"}
 
-
-@dataclass(eq=False, repr=False)
+@generated_init()
 class PromptDM(LMDataModule):
     """Prompt and target records, held in memory.
 
@@ -53,11 +52,14 @@ class PromptDM(LMDataModule):
     encoding: str = "utf-8"
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        """`{"inputs": ..., "targets": [strings]}` for each test record, or else all of `data`.
+        """`{"inputs": ..., "targets": [strings]}` for each record to predict.
 
-        The records are in order, each once across the ranks, and `inputs` is ready for `generate`.
+        Those are the test split, or else the validation data if it was given, or else all of
+        `data`. They are in order, each once across the ranks, and `inputs` is ready for `generate`.
         """
-        records = self._records.get("test", next(iter(self._records.values())))
+        # Records held out only to validate on are no reason to predict for fewer.
+        split = "val" if "val" in self._records and "test" not in self._splits() else "test"
+        records = self._share_of_records(self._shares().get(split, Share("train")))
         encoding = Encoding(self._tokenizer, self._markers(with_eos=False)[0], None)
         prompts = encode_prompts([record.prompt for record in records], encoding)
         batches = PromptBatches(
@@ -71,10 +73,10 @@ class PromptDM(LMDataModule):
     @cached_property
     def _records(self) -> dict[str, list[Record]]:
         given = {"train": self.data}
-        if isinstance(self.data, Mapping) and (named := _SPLIT_NAMES.keys() & self.data.keys()):
-            given = {ours: self.data[name] for name, ours in _SPLIT_NAMES.items() if name in named}
-            if "test" in given:
-                given.setdefault("val", given["test"])
+        if isinstance(self.data, Mapping):
+            is_split_again = self.split is not None or self.val_data is not None
+            kept = match_splits(self.data, is_split_again, self._say_once)
+            given = {ours: self.data[name] for ours, name in kept.items()}
         arguments = dict.fromkeys(given, "data")
         for split, data in (("val", self.val_data), ("test", self.test_data)):
             if data is not None:
@@ -94,7 +96,24 @@ class PromptDM(LMDataModule):
         }
 
     def _needed(self, stage: str | None) -> list[str]:
-        return [] if stage == "predict" else super()._needed(stage)
+        only_predicts = stage == "predict" or (stage is None and self.target_column is None)
+        return [] if only_predicts else super()._needed(stage)
+
+    def _forget(self) -> None:
+        super()._forget()
+        # An iterator cannot be read again.
+        if not any(
+            isinstance(data, Iterator) for data in (self.data, self.val_data, self.test_data)
+        ):
+            vars(self).pop("_records", None)
+            self._uncached = {}
+
+    def _share_of_records(self, share: Share) -> list[Record]:
+        records = self._records[share.origin]
+        if self.split_by == "position":
+            return records[slice(*share.bounds(len(records)))]
+        is_kept = hash_falls_in(share.low, share.high, self.split_seed)
+        return [record for record in records if is_kept(record.prompt)]
 
     def _default_chunking(self, split: str) -> Chunking:
         return PerDocument()
@@ -107,14 +126,13 @@ class PromptDM(LMDataModule):
         return False
 
     def _tokens(self, share: Share, limit: int | None, executor: Executor | None) -> TokenStore:
-        if (store := self._uncached.get((share, None))) is not None:
+        if (store := self._uncached.get((share, limit))) is not None:
             return store
-        records = self._records[share.origin]
-        if self.split_by == "position":
-            records = records[slice(*share.bounds(len(records)))]
-        else:
-            is_kept = hash_falls_in(share.low, share.high, self.split_seed)
-            records = [record for record in records if is_kept(record.prompt)]
+        records = self._share_of_records(share)
+        if records and not any(record.target for record in records):
+            raise UserError("The records have no targets to train on. Check target_column=.")
+        if empty := sum(not record.target for record in records):
+            self._say_once(f"has {counted(empty, 'record')} with no target, which teach EOS alone.")
         encoding = Encoding(self._tokenizer, *self._markers())
         label = self._sources[share.origin].label
         store, shortened = prompt_store(records, encoding, self._layout().width, label)
@@ -122,5 +140,9 @@ class PromptDM(LMDataModule):
             self._say_once(
                 f"cut {counted(shortened, 'record')} of {len(records):,} to fit seq_len."
             )
-        self._uncached[share, None] = store
+        if limit is not None and len(store) > limit:
+            # Half a record would have no target.
+            ends = next(store.document_ends())
+            store = store.view(0, int(ends[ends <= limit].max(initial=0)))
+        self._uncached[share, limit] = store
         return store

@@ -1,6 +1,6 @@
 """Tiny Shakespeare."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +9,7 @@ from torch.hub import download_url_to_file
 from ..cache import build_lock
 from ..chunking import Chunking, Packed, Sliding
 from ..datamodule import LMDataModule
+from ..datamodule.signature import generated_init
 from ..errors import UserError, first_line
 from ..sources.base import Source
 from ..sources.files import FileSource
@@ -21,7 +22,7 @@ SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 SIZE = 1_115_394
 
 
-@dataclass(eq=False, repr=False)
+@generated_init()
 class ShakespeareDM(LMDataModule):
     """The megabyte of Shakespeare from Karpathy's char-rnn, a character at a time.
 

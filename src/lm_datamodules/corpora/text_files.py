@@ -1,9 +1,11 @@
 """The user's own text files."""
 
-from dataclasses import KW_ONLY, dataclass
+import re
+from dataclasses import KW_ONLY
 from pathlib import Path
 
 from ..datamodule import LMDataModule
+from ..datamodule.signature import generated_init
 from ..errors import UserError
 from ..reporting import counted, printable
 from ..sources.base import Source
@@ -11,8 +13,10 @@ from ..sources.files import FileSource
 from ..sources.formats import TextOptions, format_of, format_suffix, has_rows, is_text_file
 from ..sources.paths import PathsLike, find_split_files
 
+_HELD_OUT = re.compile(r"(.*[\W_])?(val|valid|validation|dev|test)[\W_]", re.IGNORECASE)
 
-@dataclass(eq=False, repr=False)
+
+@generated_init()
 class TextFilesDM(LMDataModule):
     """Local files of text, Markdown, JSONL, JSON, CSV, TSV, Parquet or Arrow, perhaps compressed.
 
@@ -58,6 +62,13 @@ class TextFilesDM(LMDataModule):
             self._say_once(
                 f"leaves out {counted(len(left_out), 'file')} that may not be data: "
                 f"{_first_names(sorted(left_out))}. To read one, name it in the list of paths."
+            )
+        if len(train := self._files["train"]) > 1 and (
+            held_out := [file for file in train if _HELD_OUT.match(file.name)]
+        ):
+            self._say_once(
+                f"trains on {_first_names(held_out)}, despite the name. To hold a file out, pass "
+                "it as val_path= or test_path=."
             )
         for split, files in self._files.items():
             kinds: dict[str, list[Path]] = {}

@@ -1,11 +1,12 @@
 """Token files that another tool wrote."""
 
 from concurrent.futures import Executor
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import cached_property
 from typing import Any
 
 from ..datamodule import LMDataModule
+from ..datamodule.signature import generated_init
 from ..datamodule.splits import Share, plan_splits
 from ..errors import UserError
 from ..reporting import counted
@@ -27,14 +28,14 @@ class _NoTokenizerError(UserError, AttributeError):
     """Also an AttributeError, so that `getattr(data, name, None)` finds that there is none."""
 
 
-@dataclass(init=False, eq=False, repr=False)
+@generated_init(init=False)
 class _PathFirst:
     """A dataclass takes its last base's fields first, which puts `path` ahead of `tokenizer`."""
 
     path: PathsLike
 
 
-@dataclass(eq=False, repr=False)
+@generated_init()
 class TokenFilesDM(LMDataModule, _PathFirst):
     """NumPy, nanoGPT, llm.c, Megatron, Dolma or datatrove token files, read in place.
 
@@ -62,11 +63,9 @@ class TokenFilesDM(LMDataModule, _PathFirst):
             if "dtype" in self.hparams:
                 self.hparams["dtype"] = self.dtype
 
-    def prepare_data(self, executor: Executor | None = None) -> None:
-        """Check the files. They are neither copied nor scanned."""
+    def _forget(self) -> None:
         vars(self).pop("_files", None)
-        self._stores.clear()
-        super().prepare_data(executor)
+        self._stores = {}
 
     def _check_options(self) -> None:
         super()._check_options()

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Literal, get_args
 
+from ..datamodule.signature import generated_init
 from ..errors import check_choice
 from ..sources.base import Source
 from ..sources.regrouped import Regrouped
@@ -15,7 +15,7 @@ Name = Literal["wikitext-2-raw-v1", "wikitext-2-v1", "wikitext-103-raw-v1", "wik
 _TITLE = re.compile(r" = [^=].* = \n")
 
 
-@dataclass(eq=False, repr=False)
+@generated_init()
 class WikiTextDM(HubDataModule):
     """Good and featured Wikipedia articles (Merity et al., 2016; CC BY-SA).
 

@@ -1,24 +1,37 @@
 """Keeping Lightning's fit loop and the data in step. All use of its private state is here."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from lightning import Trainer
+from lightning import Callback, LightningModule, Trainer
 
 from ..loading.loaders import BatchLoader
 from ..loading.order import Order
-from ..loading.ranks import Ranks
+from ..loading.ranks import Ranks, tell
 from ..loading.run import Run, pace_for
 from ..loading.samplers import EpochSampler, deal
 from ..loading.state import DataState
 from ..loading.timeline import Cursor, Pace
-from ..reporting import log
 
+_NO_STATE = "The checkpoint has no data state, so the data starts from its beginning."
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
 def checkpoint_being_loaded(trainer: Trainer | None) -> dict[str, Any] | None:
     return (trainer._checkpoint_connector._loaded_checkpoint or None) if trainer else None
+
+
+class StateFinder(Callback):
+    """Lightning files a DataModule's state under its class's name. This finds another class's."""
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if hasattr(data, "_run") and type(data).__qualname__ not in checkpoint:
+            for state in filter(DataState.is_one, checkpoint.values()):
+                data.load_state_dict(state)
 
 
 class FitRun(Run):
@@ -29,6 +42,8 @@ class FitRun(Run):
     ) -> None:
         super().__init__(order, skips, may_restart)
         self.trainer = trainer
+        if not any(isinstance(callback, StateFinder) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+            trainer.callbacks.insert(0, StateFinder())  # type: ignore[attr-defined]
         self._has_history = False
         self._resumes_mid_epoch = False
 
@@ -46,9 +61,9 @@ class FitRun(Run):
         limit = int(batches * limit) if isinstance(limit, float) else limit
         return pace._replace(epoch_limit=limit * pace.global_batch) if 0 < limit < batches else pace
 
-    def restore(self, state: DataState) -> bool:
+    def restore(self, state: DataState) -> None:
         self._has_history = True
-        return super().restore(state)
+        super().restore(state)
 
     def realign(self, checkpoint: dict[str, Any], ranks: int, batch_size: int) -> None:
         """Rewrite the checkpoint's counters, before Lightning reads them, to fit the new pace.
@@ -84,7 +99,7 @@ class FitRun(Run):
         """Plan the epoch that is about to start, and return its length in Lightning's count."""
         trainer, step, pace = self.trainer, self.step, self.pace(ranks, batch_size)
         if step and not self._has_history:
-            log.warning("The checkpoint has no data state, so the data starts from its beginning.")
+            tell(_NO_STATE, logging.WARNING)
         self._has_history = True
         self.go_on(pace, step=step)
         cursor = self.timeline.cursor(step)

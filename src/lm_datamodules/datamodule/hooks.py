@@ -1,9 +1,7 @@
 """The Lightning hooks, over any datasets of rows."""
 
-import os
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
@@ -21,11 +19,9 @@ from ..loading.ranks import Ranks, ambient_ranks, in_process_group
 from ..loading.run import Run, pace_for
 from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, PredictSampler
 from ..loading.state import DataState
-from ..reporting import log
-from ..tokenization import Tokenizer
 from .agreement import on_all_ranks
 from .fit import FitLoader, FitRun, FitSampler, checkpoint_being_loaded
-from .options import Options
+from .members import SplitsDataModule
 from .splits import SPLITS
 
 _NEEDED = {
@@ -37,57 +33,16 @@ _NEEDED = {
 }
 
 
-class RowsDataModule(Options, ABC):
-    """A subclass says which splits there are and makes their datasets."""
+class RowsDataModule(SplitsDataModule):
+    """Serves the splits' rows to a Trainer, or to a loop without one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.allow_zero_length_dataloader_with_multiple_devices = True
-        self._datasets: dict[str, RowDataset] = {}
         self._run: Run | None = None
         # Loaded by hand, for the next run to go on from.
         self._saved: DataState | None = None
         self._epochs: EpochSampler | None = None
-        self._said: set[str] = set()
-
-    @property
-    @abstractmethod
-    def _tokenizer(self) -> Tokenizer: ...
-
-    @abstractmethod
-    def _splits(self) -> Collection[str]: ...
-
-    @abstractmethod
-    def _make_dataset(self, split: str, executor: Executor | None = None) -> RowDataset:
-        """Open the split, building what the cache lacks."""
-
-    @property
-    def vocab_size(self) -> int:
-        """One more than the largest id, added tokens included."""
-        return self._tokenizer.vocab_size
-
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with no special tokens added."""
-        return self._tokenizer.encode(text)
-
-    def decode(self, ids: Sequence[int] | torch.Tensor) -> str:
-        """The text of a row of ids, special tokens included. Ignored labels are left out."""
-        return self._tokenizer.decode([id_ for id_ in map(int, ids) if id_ >= 0])
-
-    @property
-    def train_dataset(self) -> RowDataset:
-        """The training rows, unshuffled."""
-        return self._dataset("train")
-
-    @property
-    def val_dataset(self) -> RowDataset:
-        """The validation rows."""
-        return self._dataset("val")
-
-    @property
-    def test_dataset(self) -> RowDataset:
-        """The test rows or, if there is no test split, the validation rows."""
-        return self._dataset("test")
 
     def prepare_data(self, executor: Executor | None = None) -> None:
         """Download and tokenize what the running stage needs or, outside a Trainer, everything.
@@ -178,11 +133,6 @@ class RowsDataModule(Options, ABC):
             self._run.restore(DataState.from_dict(state_dict))
             self._run.realign(checkpoint, self._ranks().size, self.batch_size)
 
-    def __str__(self) -> str:
-        # Lightning's own makes every loader, and so would download the corpus.
-        lines = [f"{split}: {dataset.summary()}" for split, dataset in self._datasets.items()]
-        return "\n  ".join([type(self).__name__, *lines])
-
     @property
     def _stage(self) -> str | None:
         """What the Trainer is running now, if anything."""
@@ -190,10 +140,6 @@ class RowsDataModule(Options, ABC):
             return None
         running = self.trainer.state.status == "running"
         return TrainerFn(self.trainer.state.fn).value if running else None
-
-    @property
-    def _seed(self) -> int:
-        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
 
     @property
     def _eval_batch_size(self) -> int:
@@ -211,15 +157,6 @@ class RowsDataModule(Options, ABC):
             return Workers(self.num_workers, torch.cuda.is_available())
         return Workers(self.num_workers, self.trainer.strategy.root_device.type == "cuda")
 
-    def _say_once(self, message: str) -> None:
-        is_first = self.trainer.is_global_zero if self.trainer else ambient_ranks().rank == 0
-        if is_first and message not in self._said:
-            self._said.add(message)
-            log.info("%s %s", type(self).__name__, message)
-
-    def _stand_in(self, split: str) -> str:
-        return "val" if split == "test" and "test" not in self._splits() else split
-
     def _needed(self, stage: str | None) -> list[str]:
         wanted = dict.fromkeys(map(self._stand_in, _NEEDED[stage and TrainerFn(stage).value]))
         return [split for split in wanted if split in self._splits()]
@@ -231,20 +168,6 @@ class RowsDataModule(Options, ABC):
             self._datasets.pop(split, None)
         settings = {"seed": self._seed, "shuffle": self.shuffle, "batch_size": self.batch_size}
         return {split: self._dataset(split).identity() | settings for split in needed}
-
-    def _dataset(self, wanted: str) -> RowDataset:
-        split = self._stand_in(wanted)
-        if split not in self._splits():
-            raise UserError(
-                f'{type(self).__name__} has no "{wanted}" split. Give it one, or hold some text '
-                "out with split=(0.9, 0.1)."
-            )
-        if split != wanted:
-            self._say_once("has no test split, so testing uses the validation rows.")
-        if split not in self._datasets:
-            self._datasets[split] = self._make_dataset(split)
-            self._say_once(f"{split}: {self._datasets[split].summary()}")
-        return self._datasets[split]
 
     def _no_rows(self, split: str) -> str:
         return (

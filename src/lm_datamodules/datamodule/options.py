@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from lightning import LightningDataModule
@@ -12,6 +11,7 @@ from ..errors import UserError, check_choice, check_flags, whole_number
 from ..loading.batches import FORMATS
 from ..tokenization import TokenizerLike
 from .hparams import NOT_SAVED, constructor_arguments, plain, revive
+from .signature import generated_init
 from .splits import parse_split
 
 _TEXTS = ("bos_token", "eos_token", "pad_token", "text_column", "separator", "revision")
@@ -25,7 +25,7 @@ _OPTIONAL_MINIMUMS = {
 }
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
+@generated_init(kw_only=True)
 class Options(LightningDataModule):
     """The keywords that every DataModule takes.
 

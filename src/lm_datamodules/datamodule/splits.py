@@ -1,6 +1,6 @@
 """Which part of which source each split is."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..errors import UserError
 
 SPLITS = ("train", "val", "test")
+_OTHER_NAMES = {"train": ["train"], "val": ["validation", "valid", "val", "dev"], "test": ["test"]}
 _DEFAULT = (0.9, 0.1)
 
 
@@ -24,6 +25,29 @@ class Share(NamedTuple):
 
     def bounds(self, count: int) -> tuple[int, int]:
         return int(count * float(self.low)), int(count * float(self.high))
+
+
+def match_splits(
+    theirs: Collection[str], is_split_again: bool, say: Callable[[str], None]
+) -> dict[str, str]:
+    """The dataset's name for each of our splits that it has."""
+    kept = {
+        ours: found[0]
+        for ours, names in _OTHER_NAMES.items()
+        if (found := [name for name in names if name in theirs])
+    }
+    unused = ", ".join(f'"{name}"' for name in theirs if name not in kept.values())
+    if not kept:
+        raise UserError(
+            f"The dataset has no train, validation or test split (found: {unused or 'none'}). "
+            'Load it, and pass DatasetDict({"train": ..., "validation": ...}).'
+        )
+    if unused:
+        say(f"does not use the splits {unused}.")
+    if "val" not in kept and "test" in kept and not is_split_again:
+        say("has no validation split, so it validates on the test split.")
+        kept["val"] = kept["test"]
+    return kept
 
 
 def parse_split(split: str | Sequence[float]) -> list[Fraction]:

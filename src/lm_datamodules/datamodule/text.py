@@ -58,11 +58,14 @@ class LMDataModule(RowsDataModule):
         return None
 
     def prepare_data(self, executor: Executor | None = None) -> None:
-        # The files, or the repository's commit, may have changed since this object last looked.
+        self._forget()
+        super().prepare_data(executor)
+
+    def _forget(self) -> None:
+        """The files, or the repository's commit, may have changed since this object last looked."""
         vars(self).pop("_sources", None)
         if self._uses_characters:
             vars(self).pop("_tokenizer", None)
-        super().prepare_data(executor)
 
     @property
     def _cache(self) -> Path:

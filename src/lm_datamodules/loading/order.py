@@ -25,15 +25,15 @@ class Order(ABC):
     def describe(self) -> dict[str, Any]:
         """Plain values that identify the sequence, for checkpoints and for comparing ranks."""
 
+    @abstractmethod
     def resume(self, saved: dict[str, Any], position: int) -> list[str]:
         """Go on at `position` from the order that `saved` describes, or say what is in the way."""
-        return differences(saved, self.describe())
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [
-        "the tokens (other text, tokenizer, special tokens, split or max_train_tokens)"
-        if key == "tokens"
+        f"{key} (other text, tokenizer, special tokens, split or limit)"
+        if key.endswith("tokens")
         else f"{key} ({before.get(key)} against {now.get(key)})"
         for key in now | before
         if before.get(key) != now.get(key)
@@ -64,3 +64,8 @@ class PassOrder(Order):
 
     def describe(self) -> dict[str, Any]:
         return {**self.identity, "seed": self.seed, "shuffle": self.shuffle}
+
+    def resume(self, saved: dict[str, Any], position: int) -> list[str]:
+        if "sources" in saved:
+            return ["being a mixture (keep the MixtureDM, and change its weights)"]
+        return differences(saved, self.describe())

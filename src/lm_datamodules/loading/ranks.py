@@ -1,9 +1,12 @@
 """Which share of the data this process takes."""
 
+import logging
 import os
 from typing import NamedTuple
 
 import torch.distributed as dist
+
+from ..reporting import log
 
 
 class Ranks(NamedTuple):
@@ -22,3 +25,9 @@ def ambient_ranks() -> Ranks:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     return Ranks()
+
+
+def tell(message: str, level: int = logging.INFO) -> None:
+    """Log what every rank would say, from the first alone."""
+    if ambient_ranks().rank == 0:
+        log.log(level, "%s", message)

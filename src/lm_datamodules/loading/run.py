@@ -1,10 +1,11 @@
 """One training run's way through the order, and picking it up again from a saved state."""
 
+import logging
 from collections.abc import Sequence
 
 from ..errors import UserError
-from ..reporting import log
 from .order import Order
+from .ranks import tell
 from .state import DataState
 from .timeline import Cursor, Pace, Timeline
 
@@ -24,8 +25,8 @@ class Run:
     def step(self) -> int:
         return self.steps_taken
 
-    def restore(self, state: DataState) -> bool:
-        """Go on from `state`. False if it is for other data, which the user has allowed for."""
+    def restore(self, state: DataState) -> None:
+        """Go on from `state`, if it is for this data."""
         if changes := self.order.resume(state.order, state.cursor.position):
             problem = f"The checkpoint's data differs from this run's in {' and '.join(changes)}."
             if not self._may_restart:
@@ -33,12 +34,11 @@ class Run:
                     f"{problem} Use the checkpoint's settings to go on where it stopped, or pass "
                     'on_data_change="restart" to start this data from its beginning.'
                 )
-            log.warning("%s Starting this data from its beginning.", problem)
+            tell(f"{problem} Starting this data from its beginning.", logging.WARNING)
             state = DataState({}, state.cursor._replace(epoch_rows=0, position=0), [])
         self.timeline.stretches = list(state.stretches)
         self._origin = state.cursor
         self.steps_taken = state.cursor.step
-        return not changes
 
     def state(self) -> DataState:
         if self._origin is None:

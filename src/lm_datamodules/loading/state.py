@@ -20,6 +20,10 @@ class DataState:
     def at(cls, step: int, timeline: Timeline, order: Order) -> "DataState":
         return cls(order.describe(), timeline.consumed(step), timeline.before(step))
 
+    @staticmethod
+    def is_one(value: object) -> bool:
+        return isinstance(value, dict) and {"format", "order", "stretches"} <= value.keys()
+
     def to_dict(self) -> dict[str, Any]:
         stretches = [
             {

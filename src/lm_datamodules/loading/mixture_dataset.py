@@ -1,0 +1,70 @@
+"""Several datasets' rows, numbered end to end."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..reporting import counted
+from .dataset import ChunkedDataset, RowDataset
+from .token_rows import TokenRows
+
+
+class MixtureDataset(RowDataset):
+    def __init__(self, sources: dict[str, ChunkedDataset], notes: dict[str, str]) -> None:
+        self.sources = sources
+        self._notes = notes
+        self._datasets = list(sources.values())
+        self._bounds = np.cumsum([0, *map(len, self._datasets)])
+        self.batch_format = self._datasets[0].batch_format
+        # One batch has one form, so if any source has positions then all do.
+        self._isolates = any(dataset.rows.isolates for dataset in self._datasets)
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def locate(self, draws: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The number of each draw's source, and the draw as that source knows it."""
+        passes, rows = np.divmod(draws, len(self))
+        numbers = self._bounds.searchsorted(rows, "right") - 1
+        firsts = self._bounds[numbers]
+        return numbers, passes * (self._bounds[numbers + 1] - firsts) + rows - firsts
+
+    def read(self, draws: NDArray[np.int64]) -> TokenRows:
+        numbers, own = self.locate(draws)
+        blocks = [
+            (which := np.flatnonzero(numbers == number), self._datasets[number].read(own[which]))
+            for number in set(numbers.tolist())
+        ]
+        shape = len(draws), max(block.tokens.shape[1] for _, block in blocks)
+        is_ragged = any(block.tokens.shape[1] < shape[1] for _, block in blocks)
+        merged = TokenRows(np.empty(shape, np.int64))
+        if is_ragged:
+            merged.tokens[:] = self._datasets[0].layout.pad
+        if is_ragged or any(block.is_target is not None for _, block in blocks):
+            merged.is_real, merged.is_target = np.zeros((2, *shape), bool)
+        if self._isolates:
+            merged.positions = np.tile(np.arange(shape[1]), (len(draws), 1))
+        for which, block in blocks:
+            place = which, slice(block.tokens.shape[1])
+            merged.tokens[place] = block.tokens
+            if merged.is_real is not None and merged.is_target is not None:
+                merged.is_real[place] = True if block.is_real is None else block.is_real
+                merged.is_target[place] = True if block.is_target is None else block.is_target
+            if merged.positions is not None and block.positions is not None:
+                merged.positions[place] = block.positions
+        return merged
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            f"{name}'s {key}": value
+            for name, dataset in self.sources.items()
+            for key, value in (dataset.identity() | {"share": self._notes.get(name)}).items()
+        }
+
+    def summary(self) -> str:
+        lines = [
+            f"  {name}: {dataset.summary()}{self._notes.get(name, '')}"
+            for name, dataset in self.sources.items()
+        ]
+        return "\n".join([counted(len(self), "row"), *lines])
