@@ -1,24 +1,27 @@
 """Measure lm-datamodules against its peers, on the same text, tokenizer and cores.
 
-Prints a Markdown table and saves every figure as JSON. To use fewer cores, run it under taskset.
+Prints a Markdown table, and saves it with a chart and every figure. The first run installs the
+peers in a venv of their own. To use fewer cores, run it under taskset.
 """
 
 import argparse
-import json
 import os
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from . import report
-from .contenders import OURS, PEERS
-from .corpus import gather_documents, write_corpus
-from .job import BenchmarkError, Job
-from .measures import MEASURES, load_measure
-from .runner import Series, run_all
+from .chart import chart
+from .contenders import NAMES, PEERS
+from .corpus import gather_documents
+from .job import BenchmarkError, tokenizer_folder
+from .peers import peer_python
+from .plan import SECTIONS, Plan, Row, size_of
+from .results import Results
+from .runner import Runner
 
-_SMALL_CORPUS_DIVISOR = 10
+_TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"]
 
 
 def _positive(text: str) -> int:
@@ -48,55 +51,86 @@ def _arguments() -> argparse.Namespace:
         default=50,
         help="of text; installed packages' .py files make up what --text lacks",
     )
-    add("--tokenizers", nargs="+", default=["openai-community/gpt2"], help="Hub names or folders")
-    add("--measures", nargs="+", choices=MEASURES, default=MEASURES, help="what to measure")
-    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="what to compare with")
-    add("--repeats", type=_positive, default=3, help="runs of each case")
-    add("--peer-python", default=sys.executable, help="the interpreter that has the peers")
+    add("--tokenizers", nargs="+", default=_TOKENIZERS, help="Hub names or folders")
+    add("--measures", nargs="+", choices=SECTIONS, default=SECTIONS, help="what to measure")
+    add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="which peers to run")
+    add(
+        "--repeats",
+        type=_positive,
+        default=3,
+        help="runs of each case; preparing by a peer, or of ten times the text, has two fewer",
+    )
+    add(
+        "--finalists",
+        type=_positive,
+        default=2,
+        help="all peers prepare the first case, and this many of the fastest prepare the others",
+    )
+    add("--reuse", type=Path, metavar="JSON", help="earlier results, for peers not in --peers")
+    add("--peer-python", help="an interpreter that has the peers, in place of their venv")
     add(
         "--work",
         type=Path,
         default=Path(tempfile.gettempdir()) / "lm-datamodules-benchmarks",
-        help="each run makes a folder here, and leaves only its results.json",
+        help="holds the peers' venv, and each run's results.json, table.md and chart.svg",
     )
     return parser.parse_args()
 
 
-def _save_tokenizer(name: str, folder: Path) -> str:
+def _save_tokenizer(name: str, scratch: Path) -> bool:
+    """Returns whether fastokens takes it."""
     from transformers import AutoTokenizer
+
+    from .contenders.bare_encoder import accepts
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     if tokenizer.eos_token is None:
         raise BenchmarkError(f"{name} has no EOS token to end documents with. Choose another.")
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    tokenizer.save_pretrained(tokenizer_folder(scratch, name))
+    return accepts(tokenizer)
 
 
-def _plan(arguments: argparse.Namespace, scratch: Path) -> Iterator[Series]:
-    documents = gather_documents(arguments.text, arguments.megabytes)
-    corpus = write_corpus(documents, scratch / "corpus")
-    small = write_corpus(documents[::_SMALL_CORPUS_DIVISOR], scratch / "small")
-    cores = len(os.sched_getaffinity(0))
-    for index, name in enumerate(arguments.tokenizers):
-        tokenizer = _save_tokenizer(name, scratch / f"tokenizer-{index}")
-        for measure in arguments.measures:
-            for contender in (OURS, *arguments.peers):
-                output = str(scratch / f"{contender}-{index}")
-                job = Job(measure, contender, corpus, tokenizer, output, cores)
-                yield from (Series(case, name) for case in load_measure(measure).cases(job, small))
+def _pythons(arguments: argparse.Namespace) -> dict[str, str]:
+    pythons = dict.fromkeys(NAMES.keys() - PEERS.keys(), sys.executable)
+    if arguments.peers:
+        python = arguments.peer_python or peer_python(arguments.work.resolve() / "peers")
+        # Workers run in another folder.
+        pythons |= dict.fromkeys(arguments.peers, os.path.abspath(shutil.which(python) or python))
+    return pythons
+
+
+def _publish(rows: list[Row], plan: Plan, results: Results) -> None:
+    folder = results.path.parent
+    text = f"{report.table(rows, results)}\n\n{report.caption(plan.corpus, plan.cores, results)}\n"
+    footer = f"Medians on {size_of(plan.corpus)} and {plan.cores} cores. Pale bars are yardsticks."
+    footer += " Not from one run." if results.reused else ""
+    (folder / "table.md").write_text(text, encoding="utf-8")
+    (folder / "chart.svg").write_text(chart(rows, results, footer), encoding="utf-8")
+    print(text)
 
 
 def _main() -> None:
     arguments = _arguments()
+    documents = gather_documents(arguments.text, arguments.megabytes)
     arguments.work.mkdir(parents=True, exist_ok=True)
+    pythons = _pythons(arguments)
     folder = Path(tempfile.mkdtemp(prefix="run-", dir=arguments.work.resolve()))
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        plan = list(_plan(arguments, Path(scratch)))
-        run_all(plan, arguments.repeats, arguments.peer_python)
-    results = folder / "results.json"
-    results.write_text(json.dumps(report.as_json(plan), indent=2))
-    print(report.table(plan), report.caption(plan), sep="\n\n")
-    print(f"Saved {results}", file=sys.stderr)
+    print(f"Saving to {folder}", file=sys.stderr)
+    results = Results(folder / "results.json", report._processor())
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        scratch, cores = Path(name), len(os.sched_getaffinity(0))
+        tokenizers = {each: _save_tokenizer(each, scratch) for each in arguments.tokenizers}
+        peers = list(PEERS) if arguments.reuse else arguments.peers
+        plan = Plan(documents, scratch, tokenizers, peers, cores)
+        if arguments.reuse:
+            results.reuse(arguments.reuse, plan.corpus, cores, arguments.peers)
+        sections = [section for section in SECTIONS if section in arguments.measures]
+        rows = [row for section in sections for row in getattr(plan, section)()]
+        try:
+            Runner(rows, results, scratch, pythons, arguments.repeats, arguments.finalists).run()
+        except KeyboardInterrupt:
+            print("Interrupted. These figures have fewer runs than planned.", file=sys.stderr)
+        _publish(rows, plan, results)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """A corpus with no repeated document, since repeats flatter tokenizers that cache."""
 
 import gzip
+import hashlib
 import json
 import random
 import site
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -28,13 +30,50 @@ def gather_documents(paths: list[Path], megabytes: float) -> list[str]:
     return documents
 
 
-def write_corpus(documents: list[str], stem: Path) -> Corpus:
-    """Write `documents` as JSONL and as Parquet."""
-    with stem.with_suffix(".jsonl").open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
-    table = pa.table({"text": pa.array(documents, pa.string())})
-    pq.write_table(table, stem.with_suffix(".parquet"), _ROW_GROUP_DOCUMENTS)
-    return Corpus(str(stem), len(documents), sum(len(text.encode()) for text in documents) / 1e6)
+def first_tenth(documents: list[str]) -> list[str]:
+    """The documents that make up a tenth of the bytes, the last one cut to fit."""
+    room = sum(len(text.encode()) for text in documents) // 10
+    tenth = []
+    for text in documents:
+        if piece := text.encode()[:room].decode(errors="ignore"):
+            tenth.append(piece)
+        if (room := room - len(text.encode())) <= 0:
+            break
+    return tenth
+
+
+def write_rows(documents: list[str], folder: Path, files: int, copies: int = 1) -> Corpus:
+    """Write JSONL and Parquet, in several files, since most peers give a core a whole file."""
+    folder.mkdir()
+    ends = np.cumsum([len(text) for text in documents])
+    cuts = np.searchsorted(ends, np.linspace(0, ends[-1], files + 1), side="right")
+    for index, (start, stop) in enumerate(pairwise(cuts)):
+        share, stem = documents[start:stop], folder / f"{index:04}"
+        lines = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in share)
+        _write_copies(lines, stem.with_suffix(".jsonl"), copies)
+        if copies == 1:
+            table = pa.table({"text": pa.array(share, pa.string())})
+            pq.write_table(table, stem.with_suffix(".parquet"), _ROW_GROUP_DOCUMENTS)
+    return _described(folder, "".join(documents), len(documents) * copies, copies)
+
+
+def write_one_document(documents: list[str], folder: Path, copies: int = 1) -> Corpus:
+    """Join `documents` into one plain text file."""
+    folder.mkdir()
+    text = "\n\n".join(documents)
+    _write_copies(text, folder / "document.txt", copies)
+    return _described(folder, text, 1, copies)
+
+
+def _write_copies(text: str, path: Path, copies: int) -> None:
+    with path.open("wb") as file:
+        file.writelines([text.encode()] * copies)
+
+
+def _described(folder: Path, text: str, documents: int, copies: int) -> Corpus:
+    data = text.encode()
+    checksum = hashlib.sha256(data).hexdigest()[:16]
+    return Corpus(folder.name, documents, len(data) * copies / 1e6, checksum, copies > 1)
 
 
 def _cut(texts: Iterable[str | None]) -> Iterator[str]:

@@ -1,6 +1,9 @@
 """What the harness asks of a worker process, and what it gets back."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
 
 
 class BenchmarkError(Exception):
@@ -9,41 +12,67 @@ class BenchmarkError(Exception):
 
 @dataclass(frozen=True)
 class Corpus:
-    """Documents in files that differ only in suffix: `.jsonl` and `.parquet`."""
+    """A folder that holds the same text in one or more formats."""
 
-    stem: str
+    name: str
     documents: int
     megabytes: float
+    checksum: str
+    repeats_text: bool = False
 
 
 @dataclass(frozen=True)
 class Job:
-    """One measurement. It holds plain values, so that any interpreter can take it."""
+    """One measurement, in plain values. Its paths hold in a worker, which runs in the scratch."""
 
     measure: str
     contender: str
     corpus: Corpus
-    # A folder that `AutoTokenizer` loads.
     tokenizer: str
-    # Where the contender writes. It starts empty, unless the measure reuses prepared data.
-    output: str
     cores: int
     file_format: str = "jsonl"
+    # A way of loading that the contender defines.
+    variant: str = ""
+    num_workers: int = 0
     seq_len: int = 1024
     batch_size: int = 32
-    num_workers: int = 0
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        """The inverse of `asdict`."""
+        return cls(**fields | {"corpus": Corpus(**fields["corpus"])})
 
     @property
-    def path(self) -> str:
-        """The file to prepare."""
-        return f"{self.corpus.stem}.{self.file_format}"
+    def files(self) -> list[str]:
+        """The files to prepare, in order."""
+        return sorted(map(str, Path.cwd().glob(f"{self.corpus.name}/*.{self.file_format}")))
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """What `AutoTokenizer` loads."""
+        return tokenizer_folder(Path.cwd(), self.tokenizer)
+
+    @property
+    def output_name(self) -> str:
+        """The same for all jobs that can share prepared data."""
+        parts = self.contender, self.corpus.name, self.tokenizer_folder.name, self.file_format
+        return "-".join(parts)
+
+    @property
+    def output(self) -> Path:
+        """Where the contender writes."""
+        return Path.cwd() / self.output_name
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A measured value, and the tokens that the contender made on the way."""
+    """A measured value. Preparing also gives a digest of the tokens that it made."""
 
     value: float
-    tokens: int
-    digest: str
-    versions: dict[str, str]
+    digest: str = ""
+    note: str = ""
+
+
+def tokenizer_folder(scratch: Path, name: str) -> Path:
+    """Where a run keeps its copy of a tokenizer."""
+    return scratch / f"tokenizer-{quote(name, safe='').replace('%', '_')}"

@@ -1,71 +1,105 @@
-"""The results as a Markdown table, and as plain values for JSON."""
+"""The results as a Markdown table with a caption."""
 
 import platform
 import re
-from dataclasses import asdict
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from statistics import median
 
-from .contenders import OURS
-from .measures import load_measure
-from .runner import Series
+from .contenders import NAMES, OURS, PEERS
+from .job import Corpus, Job
+from .plan import MB_PER_SECOND, Row, size_of
+from .results import Results
+
+_HEADER = ("Measure", "Target", "lm-datamodules", "Compared with", "Its figure", "Ratio", "Result")
+
+_METHOD = """\
+- Figures are medians, with the range and the number of runs. Each run is a new process, forked \
+after the imports, with the tokenizer loaded before the clock starts. The ratio is ours to theirs.
+- All preparing runs of the same text and tokenizer produced the same tokens. "Best of" counts the \
+peers that ran in that row: in preparing, those that were fastest in the first row.
+- The bare encoder is fastokens' `encode_batch_flat` on texts in memory, with no reading, EOS or \
+writing. Its time includes building the encoder, as ours does.
+- All loaders deliver three int64 tensors, and peers have their best worker count. The bare gather \
+makes one int64 array. The 1,000 shards are token files, and `BestFit`'s rate counts its padding.
+- A cold page cache is this kernel's: a disk or a hypervisor may have a cache of its own.
+- Memory is the peak of anonymous pages above the imports and the tokenizer. The training step is \
+a tiny model's, on the CPU."""
 
 
-def table(plan: list[Series]) -> str:
-    """A row per measure and tokenizer, and a column per contender."""
-    rows: dict[tuple[str, str], dict[str, list[Series]]] = {}
-    for series in plan:
-        row = rows.setdefault((series.case.label, series.tokenizer), {})
-        row.setdefault(series.case.job.contender, []).append(series)
-    peers = list(dict.fromkeys(name for row in rows.values() for name in row if name != OURS))
-    lines = [["Measure", "Tokenizer", "lm-datamodules", *peers]]
-    lines.append(["---"] * len(lines[0]))
-    for (label, tokenizer), row in rows.items():
-        measure = load_measure(row[OURS][0].case.job.measure)
-        choose = max if measure.higher_is_better else min
-        best = {name: choose(tried, key=lambda each: each.median) for name, tried in row.items()}
-        cells = dict.fromkeys(peers, "")
-        for peer in best.keys() - {OURS}:
-            ratio = best[OURS].median / best[peer].median
-            ratio = ratio if measure.higher_is_better else 1 / ratio
-            cells[peer] = f"{_cell(best[peer])}: **{ratio:.1f}×**"
-        lines.append([f"{label}, {measure.unit}", tokenizer, _cell(best[OURS]), *cells.values()])
+def table(rows: list[Row], results: Results) -> str:
+    """A line for each row that has a figure."""
+    lines = [_HEADER, ("---",) * len(_HEADER)]
+    lines += [_line(row, results) for row in rows if row.ours in results.outcomes]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def caption(plan: list[Series]) -> str:
+def caption(corpus: Corpus, cores: int, results: Results) -> str:
     """What was measured, on what, and how to read the table."""
-    job = max((series.case.job for series in plan), key=lambda job: job.corpus.megabytes)
+    versions = ", ".join(f"{name} {number}" for name, number in sorted(results.versions.items()))
+    warning = "**Not from one run: figures marked † are from an earlier one.** "
     return (
-        f"{job.corpus.megabytes:.1f} MB of text in {job.corpus.documents:,} distinct documents, "
-        f"on {job.cores} cores of {_processor()}. Median (range) of {len(plan[0].outcomes)}; in "
-        "bold, how many times better lm-datamodules does. All runs produced the same tokens."
+        f"{warning if results.reused else ''}{corpus.megabytes:.1f} MB of text in "
+        f"{corpus.documents:,} distinct documents, on {cores} cores of {results.processor}.\n\n"
+        f"{_METHOD}\n- Versions: {versions}."
     )
 
 
-def as_json(plan: list[Series]) -> dict[str, Any]:
-    """Every repeat of every case, with the machine and the versions."""
-    return {
-        "processor": _processor(),
-        "platform": platform.platform(),
-        "python": platform.python_version(),
-        "results": [
-            {
-                "label": series.case.label,
-                "tokenizer": series.tokenizer,
-                "unit": load_measure(series.case.job.measure).unit,
-                "median": series.median,
-                "job": asdict(series.case.job),
-                "repeats": [asdict(outcome) for outcome in series.outcomes],
-            }
-            for series in plan
-        ],
-    }
+def figures(job: Job, row: Row, results: Results) -> list[float]:
+    """A job's values, in the row's unit."""
+    values = [outcome.value for outcome in results.outcomes[job]]
+    return [job.corpus.megabytes / s for s in values] if row.unit == MB_PER_SECOND else values
 
 
-def _cell(series: Series) -> str:
-    figures = f"{series.median:,.1f} ({min(series.values):,.1f}–{max(series.values):,.1f})"
-    return ", ".join(filter(None, [figures, series.case.setting]))
+def number(value: float) -> str:
+    """About three significant digits."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+
+
+def _line(row: Row, results: Results) -> tuple[str, ...]:
+    ours = median(figures(row.ours, row, results))
+    start = f"{row.label}, {row.unit}", _target(row), _cell(row.ours, row, results)
+    if row.against is None:
+        return *start, "", "", "", _verdict(row, ours)
+    medians = {j: median(figures(j, row, results)) for j in row.against if j in results.outcomes}
+    if not medians:
+        return *start, "not run", "", "", ""
+    best = (max if row.is_rate else min)(medians, key=medians.__getitem__)
+    ratio = ours / medians[best]
+    cell = _cell(best, row, results)
+    return *start, _rival(best, medians), cell, f"{ratio:.2f}×", _verdict(row, ratio)
+
+
+def _target(row: Row) -> str:
+    if row.target is None:
+        return "none"
+    if row.against is None:
+        return f"< {row.target:,g}"
+    return f"{'≥' if row.is_rate else '≤'} {row.target:g}×"
+
+
+def _verdict(row: Row, value: float) -> str:
+    if row.target is None:
+        return ""
+    return "met" if (value >= row.target if row.is_rate else value <= row.target) else "**missed**"
+
+
+def _rival(best: Job, tried: Iterable[Job]) -> str:
+    if best.contender == OURS:
+        return size_of(best.corpus)
+    count = len({job.contender for job in tried})
+    has_workers = best.measure == "load" and best.contender in PEERS
+    details = best.variant, has_workers and f"{best.num_workers} workers"
+    text = ", ".join(filter(None, [*details, count > 1 and f"best of {count}"]))
+    return NAMES[best.contender] + (f" ({text})" if text else "")
+
+
+def _cell(job: Job, row: Row, results: Results) -> str:
+    values = figures(job, row, results)
+    spread = f"{number(min(values))}–{number(max(values))}, {len(values)} runs"
+    details = [spread if len(values) > 1 else "1 run", results.outcomes[job][-1].note]
+    mark = "†" if job in results.reused else ""
+    return f"{number(median(values))}{mark} ({'; '.join(filter(None, details))})"
 
 
 def _processor() -> str:

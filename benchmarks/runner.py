@@ -1,86 +1,127 @@
-"""Running every case several times, interleaved, and checking that the tokens agree."""
+"""Running every row's jobs several times, interleaved, on the contenders' servers."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
+from time import monotonic
+from typing import Any
 
-from .contenders import OURS
-from .job import BenchmarkError, Corpus, Job, Outcome
-from .measures import load_measure
-from .measures.base import Case
+from .contenders import PEERS
+from .job import BenchmarkError, Job, Outcome
+from .measures import PREPARING
+from .plan import Row
+from .results import Results
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 
 
-@dataclass
-class Series:
-    """The repeats of one case."""
-
-    case: Case
-    tokenizer: str
-    outcomes: list[Outcome] = field(default_factory=list)
-
-    @property
-    def values(self) -> list[float]:
-        """One for each repeat."""
-        return [outcome.value for outcome in self.outcomes]
-
-    @property
-    def median(self) -> float:
-        """Of the values."""
-        return median(self.values)
-
-
-def run_all(plan: list[Series], repeats: int, peer_python: str) -> None:
-    """Fill in `plan`. A row's cases run side by side, so that a busy spell slows them alike."""
-    rows: dict[tuple[str, str], list[Series]] = {}
-    for series in plan:
-        rows.setdefault((series.tokenizer, series.case.label), []).append(series)
-    first: dict[tuple[str, Corpus], tuple[str, Outcome]] = {}
-    for repeat in range(repeats):
-        for row in rows.values():
-            for series in reversed(row) if repeat % 2 else row:
-                label, job, setting = series.case
-                outcome = _run(job, sys.executable if job.contender == OURS else peer_python)
-                series.outcomes.append(outcome)
-                name = ", ".join(filter(None, [job.contender, setting, label, series.tokenizer]))
-                unit = load_measure(job.measure).unit
-                print(
-                    f"[{repeat + 1}/{repeats}] {name}: {outcome.value:.1f} {unit}", file=sys.stderr
-                )
-                other, expected = first.setdefault((job.tokenizer, job.corpus), (name, outcome))
-                if outcome.digest != expected.digest:
-                    raise BenchmarkError(
-                        f"The tokens differ: {outcome.tokens:,} from ({name}) are not the "
-                        f"{expected.tokens:,} from ({other})."
-                    )
-
-
-def _run(job: Job, python: str) -> Outcome:
-    is_cold = not load_measure(job.measure).reuses_output
-    if is_cold:
-        job = replace(job, output=f"{job.output}-cold")
-    with tempfile.NamedTemporaryFile() as answer:
-        worker = subprocess.run(
-            [python, "-m", f"{__package__}.worker", json.dumps(asdict(job)), answer.name],
-            cwd=CHECKOUT,
-            # No contender should wait for the network while the clock runs.
-            env=os.environ | {"HF_HUB_OFFLINE": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        if worker.returncode:
-            raise BenchmarkError(
-                f"{worker.stdout[-4000:]}\n{job.contender} failed in the {job.measure} measure."
+class _Server:
+    def __init__(self, contender: str, python: str, scratch: Path, stack: ExitStack) -> None:
+        self._contender = contender
+        self._log = scratch / f"{contender}.log"
+        # No contender should wait for the network while the clock runs.
+        offline = {"HF_HUB_OFFLINE": "1"}
+        with self._log.open("w") as log:
+            process = subprocess.Popen(
+                [python, "-m", f"{__package__}.worker", contender],
+                cwd=scratch,
+                env=os.environ | offline | {"PYTHONPATH": str(CHECKOUT)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
             )
-        outcome = Outcome(**json.load(answer))
-    if is_cold:
-        shutil.rmtree(job.output)
-    return outcome
+        self._process = stack.enter_context(process)
+
+    def answer(self) -> Any:
+        assert self._process.stdout is not None
+        if not (line := self._process.stdout.readline().strip()):
+            raise BenchmarkError(f"{self._log.read_text()[-4000:]}\n{self._contender} failed.")
+        return json.loads(line)
+
+    def run(self, job: Job) -> Outcome:
+        print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)
+        return Outcome(**self.answer())
+
+
+@dataclass
+class Runner:
+    """Fills in `results`.
+
+    Args:
+        rows: What to measure.
+        results: Where the outcomes go.
+        scratch: The folder with the corpora and the tokenizers.
+        pythons: The interpreter for each contender that is to run.
+        repeats: Runs of each job. A slow job has two fewer, and at least one.
+        finalists: How many of the fastest peers in the first preparing row run in the others.
+    """
+
+    rows: list[Row]
+    results: Results
+    scratch: Path
+    pythons: dict[str, str]
+    repeats: int
+    finalists: int
+
+    def run(self) -> None:
+        """A row's jobs run side by side, so that a busy spell slows them alike."""
+        start = monotonic()
+        needed = {job.contender for job in self._jobs(0)}
+        with ExitStack() as stack:
+            servers = {n: _Server(n, self.pythons[n], self.scratch, stack) for n in needed}
+            for server in servers.values():
+                self.results.versions |= server.answer()
+            for repeat in range(self.repeats):
+                for job in self._jobs(repeat):
+                    if self._is_due(job, repeat):
+                        outcome = self._measure(job, servers[job.contender])
+                        self.results.add(job, outcome)
+                        print(
+                            f"[{monotonic() - start:4.0f} s, round {repeat + 1}] {job.measure} "
+                            f"{job.output_name} {job.variant} workers={job.num_workers}: "
+                            f"{outcome.value:.3f} {outcome.note}",
+                            file=sys.stderr,
+                        )
+
+    def _jobs(self, repeat: int) -> Iterator[Job]:
+        for row in self.rows:
+            jobs = [
+                job for job in (row.ours, *(row.against or ())) if job.contender in self.pythons
+            ]
+            yield from reversed(jobs) if repeat % 2 else jobs
+
+    def _is_due(self, job: Job, repeat: int) -> bool:
+        if len(self.results.outcomes.get(job, ())) > repeat:
+            return False
+        if job.measure in PREPARING and (job.contender in PEERS or job.corpus.repeats_text):
+            return repeat < max(1, self.repeats - 2) and not self._is_outrun(job)
+        return True
+
+    def _is_outrun(self, job: Job) -> bool:
+        heat = next(row for row in self.rows if row.ours.measure == "prepare").against or ()
+        if job.contender not in PEERS or job in heat:
+            return False
+        seconds = {
+            peer.contender: median(outcome.value for outcome in self.results.outcomes[peer])
+            for peer in heat
+            if peer in self.results.outcomes
+        }
+        return job.contender not in sorted(seconds, key=seconds.__getitem__)[: self.finalists]
+
+    def _measure(self, job: Job, server: _Server) -> Outcome:
+        output = self.scratch / job.output_name
+        if job.measure in PREPARING:
+            shutil.rmtree(output, ignore_errors=True)
+        elif not output.exists():
+            self.results.check(job, server.run(replace(job, measure="prepare", variant="")))
+        # So that no job pays for writing out another's files.
+        os.sync()
+        return server.run(job)

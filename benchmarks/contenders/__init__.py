@@ -1,6 +1,5 @@
 """A file per contender. Only a worker imports one, so each may live in a venv of its own."""
 
-import pkgutil
 from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any, Protocol, cast
@@ -10,23 +9,41 @@ from numpy.typing import NDArray
 from ..job import Job
 
 OURS = "ours"
-PEERS = [module.name for module in pkgutil.iter_modules(__path__) if module.name != OURS]
+BARE_ENCODER = "bare_encoder"
+BARE_GATHER = "bare_gather"
+PEERS = {
+    "datasets_stock": "datasets, stock",
+    "datasets_arrow": "datasets, tuned Arrow",
+    "litdata": "litdata",
+    "mosaic": "MosaicML streaming",
+    "datatrove": "datatrove",
+}
+NAMES = {
+    OURS: "lm-datamodules",
+    BARE_ENCODER: "bare encoder",
+    BARE_GATHER: "bare NumPy gather",
+    **PEERS,
+}
 
 
 class Contender(Protocol):
-    """What a contender's file defines. It does its imports at the top, outside the timing."""
+    """What a contender's file defines. It does its imports at the top, outside the timing.
+
+    A yardstick defines only what its rows need. `preload(job, tokenizer)`, if there is one, runs
+    before the clock starts, and `prepare` gets its result in place of the tokenizer.
+    """
 
     # The distributions whose versions are saved with the results.
     PACKAGES: tuple[str, ...]
 
     def prepare(self, job: Job, tokenizer: Any) -> Any:
-        """Go from `job.path` to data that is ready to load, reusing what `job.output` holds."""
+        """Go from `job.files` to data in `job.output` that is ready to load."""
 
     def tokens(self, prepared: Any) -> Iterable[NDArray[Any]]:
         """The ids of all documents in order, each followed by EOS, in pieces of any size."""
 
-    def loader(self, prepared: Any, job: Job) -> Iterable[Mapping[str, Any]]:
-        """Shuffled batches of `input_ids`, `labels` and `attention_mask`, a pass per iteration."""
+    def loader(self, job: Job, tokenizer: Any) -> Iterable[Mapping[str, Any]]:
+        """Shuffled "hf" batches of what an earlier process prepared, a pass per iteration."""
 
 
 def load_contender(name: str) -> Contender:

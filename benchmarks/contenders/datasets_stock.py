@@ -2,31 +2,22 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from ..job import Job
+from .datasets_files import flat_ids, load_texts, remember, reopen
+from .tuning import data_loader
 
 PACKAGES = ("datasets", "tokenizers", "transformers", "torch")
 
-_BUILDERS = {"jsonl": "json", "parquet": "parquet"}
 
-
-class Prepared(NamedTuple):
-    """The results of the two `map` calls."""
-
-    documents: datasets.Dataset
-    rows: datasets.Dataset
-
-
-def prepare(job: Job, tokenizer: Any) -> Prepared:
+def prepare(job: Job, tokenizer: Any) -> datasets.Dataset:
     """Both maps are batched and use every core."""
-    texts = datasets.load_dataset(
-        _BUILDERS[job.file_format], data_files=job.path, split="train", cache_dir=job.output
-    )
+    texts = load_texts(job)
     documents = texts.map(
         _tokenize,
         fn_kwargs={"tokenizer": tokenizer},
@@ -37,25 +28,18 @@ def prepare(job: Job, tokenizer: Any) -> Prepared:
     rows = documents.map(
         _group, fn_kwargs={"seq_len": job.seq_len}, batched=True, num_proc=job.cores
     )
-    return Prepared(documents, rows)
+    remember(rows, job)
+    return documents
 
 
-def tokens(prepared: Prepared) -> Iterator[NDArray[Any]]:
+def tokens(documents: datasets.Dataset) -> Iterator[NDArray[Any]]:
     """Read before grouping, which drops a part of a row from every thousand documents."""
-    for chunk in prepared.documents.data.column("input_ids").chunks:
-        yield chunk.flatten().to_numpy()
+    return flat_ids(documents)
 
 
-def loader(prepared: Prepared, job: Job) -> DataLoader[Any]:
+def loader(job: Job, tokenizer: Any) -> DataLoader[Any]:
     """The torch format reads tensors from Arrow, with no Python lists between."""
-    return DataLoader(
-        prepared.rows.with_format("torch"),
-        job.batch_size,
-        shuffle=True,
-        drop_last=True,
-        num_workers=job.num_workers,
-        persistent_workers=job.num_workers > 0,
-    )
+    return data_loader(reopen(job).with_format("torch"), job, shuffle=True)
 
 
 def _tokenize(batch: dict[str, list[str]], tokenizer: Any) -> Any:

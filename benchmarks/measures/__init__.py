@@ -1,14 +1,4 @@
-"""A file per measure. Each defines `MEASURE`."""
+"""A file per measure. Each defines `run(contender, job, tokenizer)`, which a worker calls."""
 
-import pkgutil
-from importlib import import_module
-
-from .base import Measure
-
-MEASURES = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "base"]
-
-
-def load_measure(name: str) -> Measure:
-    """The measure that the file `name` defines."""
-    measure: Measure = import_module(f"{__name__}.{name}").MEASURE
-    return measure
+# These start from an empty output folder. The rest read what one of these left there.
+PREPARING = ("prepare", "memory")

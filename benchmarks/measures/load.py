@@ -1,39 +1,37 @@
-"""Shuffled batches from a warm page cache."""
+"""Million tokens a second of shuffled batches, from a warm page cache."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from time import perf_counter
 from typing import Any
 
-from ..contenders import OURS, Contender
-from ..job import BenchmarkError, Corpus, Job
-from .base import Case, Measure
+import numpy as np
 
-_MIN_SECONDS = 2
+from ..contenders import BARE_GATHER, Contender
+from ..job import BenchmarkError, Job, Outcome
 
-
-def _cases(job: Job, small: Corpus) -> Iterator[Case]:
-    # Peers get their best worker count, and we keep our default.
-    counts = {0} if job.contender == OURS else {0, job.cores // 4, job.cores // 2, job.cores}
-    label = f"Loading shuffled {job.batch_size} × {job.seq_len} batches"
-    for count in sorted(counts):
-        yield Case(label, replace(job, num_workers=count), f"num_workers={count}")
+_MIN_SECONDS = 0.7
 
 
-def _run(contender: Contender, job: Job, tokenizer: Any) -> tuple[float, Any]:
-    prepared = contender.prepare(job, tokenizer)
-    loader = contender.loader(prepared, job)
-    # The first pass starts the workers and maps the pages.
-    if not _tokens_in_a_pass(loader):
+def run(contender: Contender, job: Job, tokenizer: Any) -> Outcome:
+    """Whole passes, after one that starts the workers, maps the pages and checks the batches."""
+    loader = contender.loader(job, tokenizer)
+    if not [_check(batch, job) for batch in loader]:
         raise BenchmarkError("The corpus is too small for one batch. Raise --megabytes.")
     tokens, start = 0, perf_counter()
     while (seconds := perf_counter() - start) < _MIN_SECONDS:
-        tokens += _tokens_in_a_pass(loader)
-    return tokens / seconds / 1e6, prepared
+        tokens += tokens_in_a_pass(loader, job)
+    return Outcome(tokens / seconds / 1e6)
 
 
-def _tokens_in_a_pass(loader: Iterable[Mapping[str, Any]]) -> int:
-    return sum(batch["input_ids"].numel() for batch in loader)
+def tokens_in_a_pass(loader: Iterable[Mapping[str, Any]], job: Job) -> int:
+    """Padding, which only `BestFit` adds, counts too."""
+    return sum(len(batch["input_ids"]) for batch in loader) * job.seq_len
 
 
-MEASURE = Measure("M tokens/s", _cases, _run, reuses_output=True)
+def _check(batch: Mapping[str, Any], job: Job) -> None:
+    third = "position_ids" if job.variant in ("isolation", "BestFit") else "attention_mask"
+    names = ["input_ids"] if job.contender == BARE_GATHER else ["input_ids", "labels", third]
+    for name in names:
+        array = np.asarray(batch[name])
+        if array.dtype != np.int64 or array.shape != (job.batch_size, job.seq_len):
+            raise BenchmarkError(f"{name} is {array.dtype} {array.shape}, unlike the others'.")

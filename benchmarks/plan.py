@@ -1,0 +1,157 @@
+"""The rows of the table: what each measures, what it is compared with, and its target."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from .contenders import BARE_ENCODER, BARE_GATHER, OURS
+from .corpus import first_tenth, write_one_document, write_rows
+from .job import Corpus, Job
+
+SECTIONS = ("prepare", "load", "cold", "start", "scale", "trainer")
+MB_PER_SECOND = "MB/s"
+TOKEN_RATE = "M tokens/s"
+
+# "Flat" needs a number: ten times the text may take a fifth more memory.
+_FLAT = 1.2
+
+
+@dataclass(frozen=True)
+class Row:
+    """Our figure, beside the best of `against`.
+
+    Args:
+        label: What is measured.
+        unit: Of the figures. With a rate, more is better.
+        ours: The job that gives our figure.
+        against: The jobs to compare with, or None if the target is for the figure itself.
+        target: The least ratio for a rate, and otherwise the greatest ratio or figure.
+    """
+
+    label: str
+    unit: str
+    ours: Job
+    against: Sequence[Job] | None = None
+    target: float | None = None
+
+    @property
+    def is_rate(self) -> bool:
+        """Whether more is better."""
+        return self.unit in (MB_PER_SECOND, TOKEN_RATE)
+
+
+@dataclass
+class Plan:
+    """A method for each section. Corpora are written when a row first needs them.
+
+    Args:
+        documents: The text.
+        scratch: Where the corpora go.
+        tokenizers: Whether fastokens takes each. All are prepared, and the first does the rest.
+        peers: What to compare with.
+        cores: How many every contender may use.
+    """
+
+    documents: list[str]
+    scratch: Path
+    tokenizers: dict[str, bool]
+    peers: list[str]
+    cores: int
+
+    def prepare(self) -> Iterator[Row]:
+        """From each format, with each tokenizer."""
+        for tokenizer, is_fast in self.tokenizers.items():
+            plain = replace(self._job("prepare"), tokenizer=tokenizer)
+            name = Path(tokenizer).name + ("" if is_fast else " (fallback)")
+            for file_format in ("JSONL", "Parquet"):
+                job = replace(plain, file_format=file_format.lower())
+                label = f"Preparing from {file_format}, {name}"
+                yield Row(label, MB_PER_SECOND, job, self._for_peers(job), 10 if is_fast else 1)
+                if is_fast:
+                    bare = replace(plain, contender=BARE_ENCODER)
+                    yield Row(label, MB_PER_SECOND, job, [bare], 0.7)
+
+    def load(self) -> Iterator[Row]:
+        """Peers get their best worker count, and we keep our default."""
+        job = self._job("load")
+        counts = sorted({0, self.cores // 4, self.cores})
+        peers = [replace(peer, num_workers=n) for peer in self._for_peers(job) for n in counts]
+        peers += self._local_mosaic(job)
+        litdata = [peer for peer in peers if peer.contender == "litdata"]
+        arrow = [peer for peer in peers if peer.contender == "datasets_arrow"]
+        label = f"Loading shuffled {job.batch_size} × {job.seq_len} batches"
+        yield Row(label, TOKEN_RATE, job, litdata, 4)
+        yield Row(label, TOKEN_RATE, job, arrow, 2)
+        yield Row(label, TOKEN_RATE, job, [peer for peer in peers if peer not in litdata + arrow])
+        yield Row(label, TOKEN_RATE, job, [replace(job, contender=BARE_GATHER)], 0.3)
+        for variant in ("isolation", "BestFit", "a mixture", "1,000 shards"):
+            ours = replace(job, variant=variant)
+            yield Row(f"Loading with {variant}", TOKEN_RATE, ours, litdata, 1)
+
+    def cold(self) -> Iterator[Row]:
+        """One pass, with no workers."""
+        job = self._job("cold")
+        peers = self._for_peers(job) + self._local_mosaic(job)
+        yield Row("Loading from a cold page cache", TOKEN_RATE, job, peers)
+
+    def start(self) -> Iterator[Row]:
+        """At two sizes."""
+        for corpus in (self.corpus, self._tenfold):
+            label = f"Warm start to first batch, {size_of(corpus)}"
+            yield Row(label, "s", self._job("start", corpus), target=0.2)
+
+    def scale(self) -> Iterator[Row]:
+        """Ten times the corpus, and ten times the largest document."""
+        tenth = first_tenth(self.documents)
+        small = write_rows(tenth, self.scratch / "tenth", self._files)
+        short = write_one_document(tenth, self.scratch / "short")
+        long = write_one_document(self.documents, self.scratch / "long")
+        huge = write_one_document(self.documents, self.scratch / "huge", copies=10)
+        for what, measure, before, after, target in (
+            ("Time, ten times the corpus", "prepare", small, self.corpus, 11),
+            ("Time, ten times the corpus", "prepare", self.corpus, self._tenfold, 11),
+            ("Time, ten times the document", "prepare", short, long, 11),
+            ("Memory, ten times the corpus", "memory", self.corpus, self._tenfold, _FLAT),
+            ("Memory, ten times the document", "memory", short, long, None),
+        ):
+            unit = "s" if measure == "prepare" else "MB"
+            ours, base = self._job(measure, after), self._job(measure, before)
+            yield Row(f"{what}: {size_of(after)}", unit, ours, [base], target)
+        label = f"Memory, one plain text file: {size_of(huge)}"
+        yield Row(label, "MB", self._job("memory", huge), target=1000)
+
+    def trainer(self) -> Iterator[Row]:
+        """With a tiny model."""
+        yield Row("Share of a training step waiting for data", "%", self._job("trainer"), target=1)
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        """The text, once."""
+        return write_rows(self.documents, self.scratch / "corpus", self._files)
+
+    @cached_property
+    def _tenfold(self) -> Corpus:
+        return write_rows(self.documents, self.scratch / "tenfold", self._files, copies=10)
+
+    @property
+    def _files(self) -> int:
+        return max(2, self.cores)
+
+    def _job(self, measure: str, corpus: Corpus | None = None) -> Job:
+        corpus = corpus or self.corpus
+        file_format = "txt" if corpus.documents == 1 else "jsonl"
+        return Job(measure, OURS, corpus, next(iter(self.tokenizers)), self.cores, file_format)
+
+    def _for_peers(self, job: Job) -> list[Job]:
+        return [replace(job, contender=peer) for peer in self.peers]
+
+    def _local_mosaic(self, job: Job) -> list[Job]:
+        local = replace(job, contender="mosaic", variant="LocalDataset")
+        return [local] if "mosaic" in self.peers else []
+
+
+def size_of(corpus: Corpus) -> str:
+    """For a label."""
+    size = f"{corpus.megabytes:,.{int(corpus.megabytes < 10)}f} MB"
+    return size + (" (text repeated)" if corpus.repeats_text else "")
