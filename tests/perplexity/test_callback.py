@@ -3,12 +3,10 @@ from datetime import timedelta
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import FSDPStrategy
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils.data import DataLoader
 
 from lm_datamodules import (
@@ -22,8 +20,9 @@ from lm_datamodules.errors import UserError
 
 from support import quiet_trainer
 from support.processes import run_ranks
+from support.strategies import CpuFSDP
 
-pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = pytest.mark.usefixtures("hub", "warm_cache")
 KEY = "perplexity/wikitext"
 
 
@@ -171,13 +170,6 @@ def test_training_on_c4_and_scoring_it_warns(name, warns, caplog):
     assert ("trains on C4" in caplog.text) == warns
 
 
-class CpuFSDP(FSDPStrategy):
-    """Lightning's FSDP assumes a GPU."""
-
-    def _setup_model(self, model):
-        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
-
-
 def fit_on(ranks, strategy, max_windows, path):
     perplexity = callback(max_windows, batch_size=2)
     strategy = CpuFSDP(timeout=timedelta(seconds=30)) if strategy == "fsdp" else strategy
@@ -211,6 +203,19 @@ def test_mistakes_are_named_before_training(text_file):
         quiet_trainer(callbacks=[NeverTrains(), callback(seq_len=64)]).fit(
             tiny(), datamodule=data(text_file)
         )
+
+
+def test_it_takes_the_tokenizer_of_any_datamodule():
+    class Own(LightningDataModule):
+        tokenizer = "byte"
+
+        def val_dataloader(self):
+            rows = torch.arange(8).view(2, 4)
+            return DataLoader([(rows, rows)], batch_size=None)
+
+    trainer = quiet_trainer(callbacks=[callback()])
+    [logged] = trainer.validate(tiny(), datamodule=Own(), verbose=False)
+    assert logged[KEY] == pytest.approx(alone(tiny()), rel=1e-6)
 
 
 def test_with_no_datamodule_it_needs_its_own_tokenizer():

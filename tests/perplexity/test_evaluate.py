@@ -2,6 +2,7 @@ import json
 import math
 import random
 from dataclasses import asdict
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,14 +11,14 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn.functional import cross_entropy
-from transformers import BertConfig, BertForMaskedLM
+from transformers import BertConfig, BertForMaskedLM, BertModel
 
 from lm_datamodules import CausalLM, Slice, evaluate_perplexity, load_slice
 from lm_datamodules.errors import UserError
 
 from support import digest
 
-pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = pytest.mark.usefixtures("hub", "warm_cache")
 
 
 def tiny(vocab_size=257):
@@ -96,6 +97,44 @@ def test_every_kind_of_model_scores_the_same():
     assert result.perplexity == pytest.approx(wanted, rel=1e-6)
 
 
+def test_both_paths_match_float64_on_a_large_vocabulary():
+    # One likely token and a long tail, which a running sum in fp32 loses.
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(257, 4), nn.Linear(4, 50_000))
+    model[1].bias.data[0] = 18
+    rows = load_slice("wikitext", "byte", 32)[:5]
+    wanted = cross_entropy(model(rows)[:, :-1].flatten(0, 1).double(), rows[:, 1:].flatten()).exp()
+    tiled = evaluate(model, seq_len=32).perplexity
+    plain = evaluate(model, seq_len=32, logits_fn=lambda m, ids: m(ids)).perplexity
+    assert tiled == pytest.approx(wanted.item(), rel=1e-6)
+    assert plain == pytest.approx(tiled, rel=1e-6)
+
+
+def test_hidden_states_in_a_tuple_are_not_taken_for_logits():
+    class HiddenFirst(nn.Sequential):
+        def forward(self, ids):
+            return self[0](ids), super().forward(ids)
+
+    layers = nn.Embedding(257, 300), nn.Linear(300, 257)
+    wanted = evaluate(nn.Sequential(*layers), seq_len=32).loss
+    assert evaluate(HiddenFirst(*layers), seq_len=32).loss == pytest.approx(wanted, rel=1e-6)
+
+
+def test_an_encoder_beside_the_language_model_is_not_taken_for_it():
+    encoder = BertModel(BertConfig(hidden_size=12, num_hidden_layers=0, vocab_size=9))
+    model = KeywordsOnly(None)
+    model.encoder, model.network = encoder, tiny()
+    assert evaluate(model) == evaluate(tiny())
+
+
+def test_a_function_with_dropout_on_gets_a_warning(caplog):
+    network = tiny().train()
+    evaluate(network)
+    assert "dropout may be on" not in caplog.text
+    evaluate(lambda ids: network(ids), seq_len=32)
+    assert "dropout may be on" in caplog.text
+
+
 def test_a_peft_model_scores_as_its_merged_weights():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, fan_in_fan_out=True)
@@ -165,6 +204,9 @@ def test_mistakes_are_named():
         (tiny(), {"slices": {"name": "c4", "text": "a"}}, "standard slice"),
         (tiny(), {"slices": {"name": "own", "text": "a", "path": "b"}}, "more than one source"),
         (tiny(), {"slices": Slice("own", split="val")}, "no DataModule"),
+        (tiny(), {"slices": {"name": "own", "text": {"key": "a"}}}, "text= is a dict"),
+        (tiny(), {"slices": {"name": "own", "text": Path("a.txt")}}, "path= for a file"),
+        (lambda ids: torch.zeros(*ids.shape, 50), {}, "logits for only 50 ids"),
         (tiny(), {"slices": []}, "slices is empty"),
         (tiny(100), {}, "257 tokens, but the model's embedding has 100"),
         (nn.Embedding(100, 100), {}, "embedding has 100"),

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_datamodules import CausalLM, PerplexityCallback, TextFilesDM
+from lm_datamodules.errors import UserError
 from lm_datamodules.perplexity.deferred import Projection
 from lm_datamodules.perplexity.scorer import evaluating, model_losses
 
@@ -191,7 +192,7 @@ def test_a_bias_may_rule_out_whole_tiles():
 def test_a_target_beyond_the_head_is_an_error():
     inputs, targets = batch()
     targets[1, 1] = VOCAB
-    with torch.no_grad(), pytest.raises(IndexError):
+    with torch.no_grad(), pytest.raises(UserError, match="only 1,300 ids"):
         model_losses(network(), None)(inputs, targets)
 
 

@@ -9,7 +9,7 @@ from lm_datamodules.tokenization import load_tokenizer
 
 from support import digest
 
-pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = pytest.mark.usefixtures("hub", "warm_cache")
 PYTHIA = "EleutherAI/pythia-14m"
 STANDARD = ("wikitext", "c4", "pg19")
 PROTOCOLS = ("gptq-wikitext2", "gptq-c4", "gptq-c4-new", "llamacpp-wikitext")

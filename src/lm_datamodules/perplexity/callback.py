@@ -155,6 +155,8 @@ class PerplexityCallback(Callback):
         if tokenizer is None:
             tokenizer = getattr(datamodule, "_tokenizer", None)
         if tokenizer is None:
+            tokenizer = getattr(datamodule, "tokenizer", None)  # A DataModule of the user's own.
+        if tokenizer is None:
             raise UserError(
                 "PerplexityCallback found no tokenizer on the Trainer's DataModule. Pass one, as "
                 'in PerplexityCallback(tokenizer="openai-community/gpt2").'

@@ -7,6 +7,7 @@ import torch
 
 from ..cache import cache_root
 from ..errors import UserError
+from ..reporting import log
 from ..tokenization import TokenizerLike, load_tokenizer
 from .evaluation import Evaluation
 from .models import LogitsFn, Model, submodules
@@ -57,7 +58,21 @@ def evaluate_perplexity(
     plan = evaluation.plan(model, load_tokenizer(tokenizer), cache_root(cache_dir))
     device = _device_of(model) if device is None else torch.device(device)
     with evaluating(model, device):
-        return plan.run(losses_of, device, Share())
+        before = _generator_state(device)
+        results = plan.run(losses_of, device, Share())
+        if not torch.equal(before, _generator_state(device)):
+            log.warning(
+                "The model drew random numbers while it was scored, so dropout may be on and the "
+                "perplexity wrong. If you passed a function, call eval() on the model inside it."
+            )
+    return results
+
+
+def _generator_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
 
 
 def _device_of(model: Model) -> torch.device:

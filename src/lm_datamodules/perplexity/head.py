@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from ..errors import UserError
 from .deferred import DeferredLogits, Projection
-from .metric import token_losses
+from .metric import precise_losses
 from .models import Logits, Model, is_sharded, linear_head
 
 _CHECKED_POSITIONS = 8
@@ -33,11 +34,11 @@ class TiledLosses:
             if not self._tiles_agree(self._head, inputs):
                 self._head = None
         if self._head is None:
-            return token_losses(self._logits(inputs), targets)
+            return whole_losses(self._logits(inputs), targets)
         with _eager(), self._deferring(self._head):
             logits = self._logits(inputs)
         losses = _tiled_losses(logits, targets)
-        return token_losses(logits, targets) if losses is None else losses
+        return whole_losses(logits, targets) if losses is None else losses
 
     def _tiles_agree(self, head: nn.Linear, inputs: Tensor) -> bool:
         # Made-up ids are the same on every rank, and so is the verdict.
@@ -56,7 +57,7 @@ class TiledLosses:
         # Another order of addition moves a logit by a few units in its last place.
         precision = max(torch.finfo(dtype).eps for dtype in (own.dtype, _compute_dtype(head)))
         error = 4 * precision * own.nan_to_num(neginf=0).abs().max().item()
-        exact = token_losses(own.cpu().double(), targets.cpu())
+        exact = precise_losses(own.cpu().double(), targets.cpu())
         return torch.allclose(losses.cpu().double(), exact, rtol=1e-5, atol=error)
 
     @contextmanager
@@ -77,6 +78,16 @@ class TiledLosses:
             yield
         finally:
             del vars(head)["forward"]
+
+
+def whole_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """The plain path: losses from the logits of a whole batch."""
+    if (largest := int(targets.max())) >= logits.shape[-1]:
+        raise UserError(
+            f"The text has the token id {largest:,}, but the model gives logits for only "
+            f"{logits.shape[-1]:,} ids. Pass the model's own tokenizer."
+        )
+    return precise_losses(logits, targets)
 
 
 def _tiled_losses(logits: Tensor, targets: Tensor) -> Tensor | None:

@@ -24,8 +24,9 @@ def submodules(model: Model) -> list[nn.Module]:
 
 
 def find_transformer(model: Model) -> Any:
-    """The outermost Transformers model in `model`, or None."""
-    return next((part for part in submodules(model) if isinstance(part, PreTrainedModel)), None)
+    """The outermost Transformers model in `model`, or None. One that generates comes first."""
+    found = [part for part in submodules(model) if isinstance(part, PreTrainedModel)]
+    return min(found, key=lambda part: not part.can_generate(), default=None)
 
 
 def context_length(model: Model) -> int | None:
@@ -149,9 +150,17 @@ class Logits:
         found = getattr(output, "logits", output)
         if isinstance(found, Mapping):
             found = found.get("logits")
-        for value in found if isinstance(found, tuple | list) else [found]:
-            if isinstance(value, Tensor) and value.shape[:-1] == input_ids.shape:
-                return value
+        fitting = [
+            value
+            for value in (found if isinstance(found, tuple | list) else [found])
+            if isinstance(value, Tensor) and value.shape[:-1] == input_ids.shape
+        ]
+        if len(fitting) > 1:
+            # Hidden states have this shape too, and may come first.
+            size = embedding_size(self._model)
+            fitting.sort(key=lambda value: value.shape[-1] != size)
+        if fitting:
+            return fitting[0]
         raise UserError(
             f"{self._name} returned no logits of shape [{len(input_ids)}, {input_ids.shape[1]}, "
             "vocabulary], bare, in a tuple or as .logits. It needs a language-model head and "

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..reporting import progress_bar
-from .head import TiledLosses
-from .metric import IGNORED, in_float64, token_losses
+from .head import TiledLosses, whole_losses
+from .metric import IGNORED, in_float64
 from .models import Logits, LogitsFn, Model, submodules
 from .windows import Windows
 
@@ -42,7 +42,7 @@ def model_losses(model: Model, logits_fn: LogitsFn | None) -> LossFn:
     logits = Logits(model, logits_fn)
     if logits_fn is None:
         return TiledLosses(model, logits)
-    return lambda inputs, targets: token_losses(logits(inputs), targets)
+    return lambda inputs, targets: whole_losses(logits(inputs), targets)
 
 
 def score(

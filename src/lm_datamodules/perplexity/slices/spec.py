@@ -1,7 +1,7 @@
 """`Slice`: how a user describes a slice that is not just a name."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, TypeAlias
 
@@ -49,6 +49,12 @@ class Slice:
             raise UserError(f'name={self.name!r} is not valid. Pass a name such as "notes".')
         if self.split is not None or self.data is not None:
             check_choice("split", self.split, ("train", "val", "test"))
+        is_listed = isinstance(self.text, Collection | None)
+        if not is_listed or isinstance(self.text, Mapping | Set | bytes):
+            raise UserError(
+                f'Slice "{self.name}": text= is a {type(self.text).__name__}. Pass a string or a '
+                "list of strings, or path= for a file."
+            )
         given = [key for key in ("text", "path", "split") if getattr(self, key) is not None]
         if not given:
             check_choice("slice", self.name, SLICES)
