@@ -46,7 +46,9 @@ def only_row(batch: Batch) -> Batch:
 
 
 def _labels(tokens: NDArray[np.int64], is_target: NDArray[np.bool_] | None) -> NDArray[np.int64]:
-    labels = tokens.copy()
+    # Not copy(): malloc puts the copy 16 bytes further into its page than the original, which
+    # makes memcpy some 15 times slower on AMD processors.
+    labels: NDArray[np.int64] = np.positive(tokens)
     if is_target is not None:
         np.copyto(labels, IGNORED, where=~is_target)
     return labels

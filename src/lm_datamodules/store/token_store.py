@@ -11,10 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UserError
+from .advice import expect_random_reads
 from .shard import Shard
 
 # Linux allows a process 65,530 maps by default.
 _MAX_MAPS = 12_000
+# A smaller store is soon all in memory, and reading ahead gets it there faster.
+_RANDOM_READS_FROM = 2**28
 
 
 class TokenStore:
@@ -45,7 +48,8 @@ class TokenStore:
         # Shard i is at [_bounds[i], _bounds[i + 1]). A view starts with a negative bound.
         self._bounds = [0, *accumulate(shard.count for shard in self.shards)]
         self._length = self._bounds[-1]
-        self._tokens = _Mapped(self.shards, _tokens_of)
+        is_large = self._length >= _RANDOM_READS_FROM
+        self._tokens = _Mapped(self.shards, _scattered_tokens_of if is_large else _tokens_of)
         self._ends = _Mapped(self.shards, _ends_of)
         self._masks = _Mapped(self.shards, _mask_of)
 
@@ -65,10 +69,11 @@ class TokenStore:
         return view
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
-        return self.gather([start], [min(stop, self._length) - start])
+        length = min(stop, self._length) - start
+        return self.gather([start], [length]) if length > 0 else np.empty(0, np.int64)
 
     def gather(self, starts: list[int], lengths: list[int]) -> NDArray[np.int64]:
-        """The spans' tokens end to end, in new memory."""
+        """The tokens of these spans, none of them empty, end to end and in new memory."""
         tokens = self._gather(self._tokens, starts, lengths, np.int64)
         if self._vocab_size and len(tokens) and tokens.view(np.uint64).max() >= self._vocab_size:
             raise self._outside_vocabulary(tokens, starts, lengths, self._vocab_size)
@@ -132,15 +137,14 @@ class TokenStore:
     ) -> NDArray[Any]:
         bounds, pieces = self._bounds, []
         for start, length in zip(starts, lengths, strict=True):
-            while length > 0:
-                index = bisect_right(bounds, start) - 1
-                at = start - bounds[index]
-                pieces.append(piece := arrays[index][at : at + length])
-                start += len(piece)
-                length -= len(piece)
-        if not pieces:
-            return np.empty(0, dtype)
-        return np.concatenate(pieces, dtype=dtype, casting="unsafe")
+            index = bisect_right(bounds, start) - 1
+            at = start - bounds[index]
+            pieces.append(arrays[index][at : at + length])
+            while start + length > bounds[index + 1]:
+                index += 1
+                pieces.append(arrays[index][: start + length - bounds[index]])
+        # Widening afterwards takes half as long as widening each piece.
+        return np.concatenate(pieces).astype(dtype)
 
     def _outside_vocabulary(
         self, tokens: NDArray[np.int64], starts: list[int], lengths: list[int], vocab_size: int
@@ -173,6 +177,11 @@ class _Mapped(dict[int, Any]):
 
 def _tokens_of(shard: Shard) -> NDArray[Any]:
     return shard.tokens()
+
+
+def _scattered_tokens_of(shard: Shard) -> NDArray[Any]:
+    expect_random_reads(tokens := shard.tokens())
+    return tokens
 
 
 def _ends_of(shard: Shard) -> memoryview:

@@ -5,6 +5,7 @@ safe if no stage can look across it. Any stage that is not recognized here means
 """
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 Stage = dict[str, Any]
@@ -30,11 +31,11 @@ _LOCAL_NORMALIZERS = {
 _WHITESPACE_SPLITTERS = {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"}
 
 
-def find_cut_points(spec: dict[str, Any]) -> re.Pattern[str] | None:
-    """The safe cuts for the tokenizer that `spec`, a parsed tokenizer.json, describes."""
-    normalizers = _stages(spec.get("normalizer"), "normalizers")
-    splitters = _stages(spec.get("pre_tokenizer"), "pretokenizers")
-    if any(_spans_a_cut(token) for token in spec.get("added_tokens", ())):
+def find_cut_points(part_of: Callable[[str], Any]) -> re.Pattern[str] | None:
+    """The safe cuts for the tokenizer whose tokenizer.json `part_of` reads by key."""
+    normalizers = _stages(part_of("normalizer"), "normalizers")
+    splitters = _stages(part_of("pre_tokenizer"), "pretokenizers")
+    if any(_spans_a_cut(token) for token in part_of("added_tokens")):
         return None
     if not all(stage["type"] in _LOCAL_NORMALIZERS for stage in normalizers):
         return None
@@ -55,7 +56,7 @@ def find_cut_points(spec: dict[str, Any]) -> re.Pattern[str] | None:
         return re.compile(_BEFORE_WHITESPACE if cuts_freely else _BETWEEN_WORDS)
     if _splits_by_known_pattern(first):
         return re.compile(_BETWEEN_WORDS + (f"|{_BEFORE_LINE}" if cuts_freely else ""))
-    if first["type"] in _WHITESPACE_SPLITTERS or _keeps_words_apart(splitters, spec["model"]):
+    if first["type"] in _WHITESPACE_SPLITTERS or _keeps_words_apart(splitters, part_of("model")):
         return re.compile(_BETWEEN_WORDS)
     return None
 

@@ -28,6 +28,14 @@ class FastEncoder:
         self._native = native
         self._split_special_tokens = split_special_tokens
 
+    @staticmethod
+    def load(spec: str, split_special_tokens: bool) -> "FastEncoder | None":
+        """None for a kind of tokenizer that it does not support."""
+        try:
+            return FastEncoder(Native.from_json_str(spec), split_special_tokens)
+        except ValueError:
+            return None
+
     def encode_batch(self, texts: list[str]) -> Encoded | None:
         """None where it gives up, as it does on a byte that the vocabulary lacks."""
         try:
@@ -36,21 +44,11 @@ class FastEncoder:
             return None
         return Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8"))
 
-
-def verified_fast_encoder(
-    spec: str,
-    split_special_tokens: bool,
-    added_tokens: list[str],
-    reference: Callable[[list[str]], Encoded],
-) -> FastEncoder | None:
-    """The fast encoder for `spec`, if it takes the tokenizer and passes the probes."""
-    try:
-        encoder = FastEncoder(Native.from_json_str(spec), split_special_tokens)
-    except ValueError:
-        return None
-    in_context = "".join(f"{token}a{token} b  {token}  {token}\n" for token in added_tokens)
-    for probe in (*_PROBES, in_context):
-        encoded = encoder.encode_batch([probe])
-        if encoded is not None and not np.array_equal(encoded.ids, reference([probe]).ids):
-            return None
-    return encoder
+    def agrees_with(self, reference: Callable[[list[str]], Encoded], added: list[str]) -> bool:
+        """Whether it passes the probes, one of which has the `added` tokens in every setting."""
+        in_context = "".join(f"{token}a{token} b  {token}  {token}\n" for token in added)
+        for probe in (*_PROBES, in_context):
+            encoded = self.encode_batch([probe])
+            if encoded is not None and not np.array_equal(encoded.ids, reference([probe]).ids):
+                return False
+        return True

@@ -1,9 +1,9 @@
 """A tokenizer that a tokenizer.json describes, which is nearly every one."""
 
-import json
 import re
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -14,19 +14,22 @@ import xxhash
 from ..errors import UserError
 from .base import Encoded, Tokenizer
 from .cuts import find_cut_points
-from .fast import FastEncoder, verified_fast_encoder
+from .fast import FastEncoder
 
 _DECIDES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 _loading = threading.RLock()
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, name: str, spec: str, vocab_size: int, split_special_tokens: bool) -> None:
+    def __init__(self, name: str, spec: str, split_special_tokens: bool) -> None:
         self.name = name
-        self.vocab_size = vocab_size
         self.split_special_tokens = split_special_tokens
         parts = msgspec.json.decode(spec, type=dict[str, msgspec.Raw])
-        if msgspec.json.decode(parts["model"], type=_Model).dropout:
+        model = msgspec.json.decode(parts["model"], type=_Model)
+        ids = [*model.vocab.values()] if isinstance(model.vocab, dict) else [len(model.vocab) - 1]
+        ids += [token["id"] for token in msgspec.json.decode(parts["added_tokens"])]
+        self.vocab_size = max(ids, default=-1) + 1
+        if model.dropout:
             raise UserError(
                 f"The tokenizer {name} has BPE dropout, so its ids are random and cannot be "
                 "cached. Pass it with dropout set to None."
@@ -63,6 +66,7 @@ class JsonTokenizer(Tokenizer):
 
 
 class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[msgspec.Raw]
     dropout: float | None = None
 
 
@@ -81,14 +85,17 @@ class _Engine:
 
     @cached_property
     def fast(self) -> FastEncoder | None:
-        added = [token.content for token in self.reference.get_added_tokens_decoder().values()]
-        return verified_fast_encoder(
-            self._spec, self._split_special_tokens, added, self.encode_slowly
-        )
+        # Each takes a good part of a second to load, and this one lets go of the interpreter.
+        with ThreadPoolExecutor(1) as thread:
+            loading = thread.submit(FastEncoder.load, self._spec, self._split_special_tokens)
+            added = [token.content for token in self.reference.get_added_tokens_decoder().values()]
+        fast = loading.result()
+        return fast if fast and fast.agrees_with(self.encode_slowly, added) else None
 
     @cached_property
     def cut_points(self) -> re.Pattern[str] | None:
-        return find_cut_points(json.loads(self._spec))
+        parts = msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
+        return find_cut_points(lambda part: msgspec.json.decode(parts[part]))
 
     def encode_slowly(self, texts: list[str]) -> Encoded:
         encodings = self.reference.encode_batch_fast(texts, add_special_tokens=False)

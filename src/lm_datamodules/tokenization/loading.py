@@ -45,7 +45,7 @@ def snapshot(tokenizer: Tokenizer) -> dict[str, Any] | None:
     """`tokenizer` as plain values that `load_tokenizer` takes back, if it has such a form."""
     if not isinstance(tokenizer, JsonTokenizer):
         return None
-    fields = ("name", "spec", "vocab_size", "split_special_tokens", *_SNAPSHOT_FIELDS)
+    fields = ("name", "spec", "split_special_tokens", *_SNAPSHOT_FIELDS)
     return {field: getattr(tokenizer, field) for field in fields}
 
 
@@ -99,9 +99,7 @@ def _from_name(name: str) -> Tokenizer:
 
 
 def _from_snapshot(values: Mapping[str, Any]) -> Tokenizer:
-    tokenizer = JsonTokenizer(
-        values["name"], values["spec"], values["vocab_size"], values["split_special_tokens"]
-    )
+    tokenizer = JsonTokenizer(values["name"], values["spec"], values["split_special_tokens"])
     for field in _SNAPSHOT_FIELDS:
         value = values[field]
         setattr(tokenizer, field, tuple(value) if isinstance(value, list) else value)
@@ -109,10 +107,9 @@ def _from_snapshot(values: Mapping[str, Any]) -> Tokenizer:
 
 
 def _from_backend(name: str, backend: Any, split_special_tokens: bool) -> Tokenizer:
-    vocab_size = max(backend.get_vocab(with_added_tokens=True).values(), default=-1) + 1
-    if vocab_size == 0:
+    tokenizer = JsonTokenizer(name, backend.to_str(), split_special_tokens)
+    if (vocab_size := tokenizer.vocab_size) == 0:
         raise UserError(f"The tokenizer {name} has an empty vocabulary. Pass a trained one.")
-    tokenizer = JsonTokenizer(name, backend.to_str(), vocab_size, split_special_tokens)
     if backend.post_processor is not None:
         # A stand-in text of one token shows what goes around it, whatever the vocabulary.
         stand_in = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": vocab_size}, "a"))

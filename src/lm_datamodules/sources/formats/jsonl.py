@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ...errors import UserError
 from ..base import MAX_RECORD_BYTES, Block, CutPoints
@@ -74,7 +75,7 @@ def _whole_lines(file: TextFile, start: int, stop: int | None) -> Iterator[tuple
             raise file.too_long(file.lines_before(start) + lines + 1)
         if end:
             yield b"".join([*pending, memoryview(block)[:end]]), lines
-            lines += block.count(b"\n")
+            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
             pending, size = [], 0
         pending.append(block[end:])
         size += len(block) - end
