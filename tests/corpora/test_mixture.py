@@ -30,10 +30,12 @@ def rows_of(data, count):
     return list(islice(rows, count))
 
 
-def assert_in_own_order(rows, source, **options):
-    for number, name in enumerate(SIZES, 1):
+def assert_whole_passes(rows):
+    for number, size in enumerate(SIZES.values(), 1):
         own = [row for row in rows if row // 1000 == number]
-        assert own == rows_of(source(name, batch_size=1, **options), len(own))
+        passes = [tuple(own[at : at + size]) for at in range(0, len(own), size)]
+        assert all(len(set(one)) == len(one) for one in passes)
+        assert len(set(passes)) == len(passes) > 1
 
 
 def worst_error(rows, shares):
@@ -65,7 +67,7 @@ def test_each_source_goes_through_its_own_passes(source):
     data = MixtureDM([source(name) for name in SIZES], [0.5, 0.2, 0.3], batch_size=7, seed=4)
     rows = rows_of(data, 300)
     assert worst_error(rows, [0.5, 0.2, 0.3]) < 2
-    assert_in_own_order(rows, source, seed=4)
+    assert_whole_passes(rows)
     same = MixtureDM([source(name) for name in SIZES], [5, 2, 3], batch_size=2, seed=4)
     assert rows_of(same, 300) == rows
 
@@ -74,6 +76,25 @@ def test_without_weights_an_epoch_holds_each_row_once(source):
     data = MixtureDM([source(name, batch_size=1) for name in SIZES])
     rows = [row for batch in data.train_dataloader() for row in numbers_of(batch)]
     assert sorted(rows) == [int(bytes(row["input_ids"].tolist())) for row in data.train_dataset]
+
+
+def test_sources_of_one_size_do_not_move_in_step(source):
+    rows = rows_of(MixtureDM({1: source("a"), 2: source("a")}, {1: 1, 2: 1}), 60)
+    assert sorted(rows[::2]) == sorted(rows[1::2])
+    assert rows[::2] != rows[1::2]
+
+
+def test_a_renamed_source_goes_on_and_a_replaced_one_starts_alone(source):
+    def mixture(sources, state=None, **options):
+        sources = {name: source(file, shuffle=False) for name, file in sources.items()}
+        data = MixtureDM(sources, np.ones(len(sources)), batch_size=2, **options)
+        data.load_state_dict(state or {})
+        return data, sorted(rows_of(data, 2))
+
+    state = mixture({"x": "a", "y": "b"})[0].state_dict()
+    assert mixture({"x": "a", "z": "b"}, state)[1] == [1001, 2001]
+    assert mixture({"x": "b"}, state)[1] == [2001, 2002]
+    assert mixture({"x": "a", "y": "c"}, state, on_data_change="restart")[1] == [1001, 3000]
 
 
 def test_epoch_rows_and_the_summary(source, caplog):
@@ -100,8 +121,8 @@ def test_restarts_may_change_weights_and_sources(source):
         assert len(new) == 21
         assert worst_error(new, shares / shares.sum()) < 2
         rows += new
-    assert_in_own_order(rows, source)
-    changed = MixtureDM({"a": source("a"), "b": source("c")})
+    assert_whole_passes(rows)
+    changed = MixtureDM({"a": source("a"), "b": source("b", max_train_tokens=20)})
     with pytest.raises(ValueError, match='tokens .* of source "b"'):
         quiet_trainer(max_steps=99).fit(Recorder(), changed, ckpt_path=checkpoint)
 

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from lightning import Callback, seed_everything
 from lightning.pytorch.callbacks import (
@@ -194,6 +194,7 @@ def test_skipped_steps_leave_out_their_rows_and_no_others(path):
     plain = by_step([], max_epochs=3)
 
     @given(st.integers(0, 10), st.integers(1, 3), st.integers(1, 11))
+    @example(6, 1, 6)
     def check(first, count, stop_at):
         skips = [(first, first + count)]
         before = by_step(skips, save="a.ckpt", max_steps=stop_at)
@@ -209,6 +210,59 @@ def test_a_skip_added_too_late(path, stopped):
     assert fit(data, stopped, max_steps=6) == [wanted[5], wanted[8], wanted[9]]
     with pytest.raises(ValueError, match="at step 3.*at or before step 2"):
         fit(numbered_data(path, batch_size=2, skip_steps=[(2, 5)]), stopped, max_steps=6)
+
+
+class Halving(Recorder):
+    """Halves its rate each epoch, and may end each epoch early."""
+
+    def __init__(self, ends_at=None):
+        super().__init__(
+            lambda batch: (self.current_epoch, self.optimizers().param_groups[0]["lr"])
+        )
+        self.ends_at = ends_at
+
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == self.ends_at else None
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD([self.table], lr=1 / 64)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+@pytest.mark.parametrize("change", [{"batch_size": 8}, {"batch_size": 2, "skip_steps": [(18, 22)]}])
+def test_a_restart_that_ends_an_epoch_steps_its_scheduler(path, change):
+    fit(numbered_data(path, batch_size=2), save="a.ckpt", model=Halving(), max_steps=18)
+    assert fit(numbered_data(path, **change), "a.ckpt", model=Halving(), max_steps=19) == [
+        (1, 1 / 128)
+    ]
+
+
+def test_an_epoch_that_the_model_ended_stays_ended(path):
+    fit(numbered_data(path, batch_size=2), save="a.ckpt", model=Halving(3), max_epochs=1)
+    rates = fit(numbered_data(path, batch_size=2), "a.ckpt", model=Halving(3), max_epochs=2)
+    assert rates == [(1, 1 / 128)] * 3
+
+
+def test_an_epoch_that_a_skip_shortens_still_validates(path):
+    data = numbered_data(path, val_path=path, batch_size=2, eval_batch_size=99, skip_steps=[(1, 3)])
+    fit(data, model=(model := Recorder()), max_epochs=2, val_check_interval=20)
+    assert len(model.evaluated) == 2
+
+
+def test_a_position_outlives_its_trainer_and_its_skips_are_not_made_twice(path):
+    class Subclass(TextFilesDM):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.save_hyperparameters()
+
+    options = {"tokenizer": "byte", "seq_len": 4, "add_eos": False, "split": (1, 0)}
+    data = Subclass(path, batch_size=2, chunking=Packed(), skip_steps=[(1, 2)], **options)
+    fit(data, save="a.ckpt", max_steps=2)
+    state = data.state_dict()
+    assert numbers_of(next(data.iter_batches())) == order(path, 4)[3]
+    assert data.state_dict() == state
+    loaded = Subclass.load_from_checkpoint("a.ckpt", weights_only=True)
+    assert fit(loaded, max_steps=3) == order(path, 6)[3:]
 
 
 class Tunable(Recorder):

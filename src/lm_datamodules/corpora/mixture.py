@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..datamodule import LMDataModule
 from ..datamodule.hooks import RowsDataModule
-from ..datamodule.hparams import revive
+from ..datamodule.hparams import plain, revive
 from ..datamodule.options import Options
 from ..datamodule.signature import generated_init
 from ..datamodule.splits import SPLITS
@@ -73,6 +73,9 @@ class MixtureDM(RowsDataModule):
         for option in ("seq_len", "batch_format", "batch_size"):
             if getattr(self, option) is None:
                 setattr(self, option, self._common(option))
+        self.num_workers = self.num_workers or max(m.num_workers for m in self._members.values())
+        sizes = [m.eval_batch_size for m in self._members.values() if m.eval_batch_size]
+        self.eval_batch_size = self.eval_batch_size or min(sizes, default=None)
         super()._check_options()
         self._given_weights = _checked_weights(self.weights, list(self._members))
         if self.epoch_rows is not None:
@@ -108,7 +111,10 @@ class MixtureDM(RowsDataModule):
         known = {n: dm._tokenizer for n, dm in self._members.items() if dm.tokenizer is not None}
         if len({tokenizer.digest for tokenizer in known.values()}) > 1:
             found = ", ".join(f"{name}: {tokenizer.name}" for name, tokenizer in known.items())
-            raise UserError(f"The sources differ in tokenizer ({found}). Give them all the same.")
+            raise UserError(
+                f"The sources differ in tokenizer ({found}). Give them all the same. For "
+                'characters use "byte", since "char" takes each source\'s own alphabet.'
+            )
         return known
 
     @property
@@ -162,7 +168,7 @@ class MixtureDM(RowsDataModule):
     def _order(self) -> Order:
         datasets = self._mixed("train").sources
         orders = {
-            name: PassOrder(len(dataset), member._seed, member.shuffle, dataset.identity())
+            name: PassOrder(len(dataset), member._seed, member.shuffle, dataset.identity(), name)
             for (name, dataset), member in zip(
                 datasets.items(), self._members.values(), strict=True
             )
@@ -203,7 +209,8 @@ def _checked_weights(weights: Any, names: list[str]) -> dict[str, Fraction] | No
     if weights is None:
         return None
     try:
-        values = [weights[name] for name in names] if isinstance(weights, Mapping) else weights
+        values = plain(weights)
+        values = [values[name] for name in names] if isinstance(values, Mapping) else values
         exact = [Fraction(str(value)) for value in values]
         if len(weights) == len(names) and min(exact) >= 0 and any(exact):
             return dict(zip(names, exact, strict=True))

@@ -1,6 +1,7 @@
 """Keeping Lightning's fit loop and the data in step. All use of its private state is here."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ class StateFinder(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
-        if hasattr(data, "_run") and type(data).__qualname__ not in checkpoint:
+        if hasattr(data, "_fit") and type(data).__qualname__ not in checkpoint:
             for state in filter(DataState.is_one, checkpoint.values()):
                 data.load_state_dict(state)
 
@@ -46,13 +47,17 @@ class FitRun(Run):
             trainer.callbacks.insert(0, StateFinder())  # type: ignore[attr-defined]
         self._has_history = False
         self._resumes_mid_epoch = False
+        # The rest of the checkpoint's epoch was skipped, or is less than one of the new batches.
+        self._owes_epoch_end = False
 
     @property
     def step(self) -> int:
         # With manual optimization, `global_step` counts each optimizer's steps.
         if self.trainer.lightning_module.automatic_optimization:
             return self.trainer.global_step
-        return int(self.trainer.fit_loop.epoch_loop.batch_progress.total.processed)  # type: ignore[attr-defined]
+        batches: Any = self.trainer.fit_loop.epoch_loop.batch_progress.total
+        # A batch that `on_train_batch_start` turns down counts as processed, but not as started.
+        return int(min(batches.started, batches.processed))
 
     def pace(self, ranks: int, batch_size: int) -> Pace:
         pace = pace_for(self.order, ranks, batch_size, self.trainer.accumulate_grad_batches)
@@ -74,14 +79,22 @@ class FitRun(Run):
         state = self.state()
         if "loops" not in checkpoint or not state.stretches:
             return
-        self.go_on(pace := self.pace(ranks, batch_size))
-        cursor = self.timeline.cursor(state.cursor.step)
-        index = _batch_index(cursor, pace)
-        self._resumes_mid_epoch = cursor.epoch_rows > 0
         loop = checkpoint["loops"]["fit_loop"]
         batches = loop["epoch_loop.batch_progress"]
+        epoch, epoch_rows = state.cursor.epoch, state.cursor.epoch_rows
+        is_done = batches["current"]["processed"] == batches["current"]["ready"]
+        if epoch_rows and batches["is_last_batch"] and is_done:
+            # A skip, or `on_train_batch_start`, ended the epoch early.
+            epoch, epoch_rows = epoch + 1, 0
+        self.go_on(pace := self.pace(ranks, batch_size), epoch=epoch, epoch_rows=epoch_rows)
+        cursor = self.timeline.cursor(state.cursor.step)
+        self._owes_epoch_end = cursor.epoch > epoch
+        index = _batch_index(cursor, pace)
+        self._resumes_mid_epoch = cursor.epoch_rows > 0
         total = batches["total"]["processed"]
-        if not batches["is_last_batch"]:
+        if not self.trainer.lightning_module.automatic_optimization:
+            total = cursor.step
+        elif not batches["is_last_batch"]:
             total -= batches["current"]["processed"] % state.stretches[-1].pace.accumulation
         # Mid-epoch, the counters are those of a checkpoint saved in `on_train_batch_end`.
         is_open = int(index > 0)
@@ -110,7 +123,9 @@ class FitRun(Run):
         ):
             # The last epoch was cut short, so this one takes up the rest of the pass.
             self.go_on(pace, epoch=trainer.current_epoch, epoch_rows=0)
-        self._resumes_mid_epoch = False
+        if self._owes_epoch_end:
+            _step_epoch_schedulers(trainer)
+        self._resumes_mid_epoch = self._owes_epoch_end = False
         index = _batch_index(self.timeline.cursor(step), pace)
         if index == 0:
             trainer.fit_loop.epoch_loop.restarting = False
@@ -171,6 +186,17 @@ def _counters(count: int, **offsets: int) -> dict[str, int]:
     return {name: count + offsets.get(name, 0) for name in _COUNTERS}
 
 
+def _step_epoch_schedulers(trainer: Trainer) -> None:
+    """What Lightning would have done at the last batch of the epoch before this one."""
+    module = trainer.lightning_module
+    for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
+        is_due = config.interval == "epoch" and trainer.current_epoch % config.frequency == 0
+        if is_due and not config.reduce_on_plateau:
+            # It warns that the optimizer has not stepped, which holds only for this process.
+            with warnings.catch_warnings(action="ignore"):
+                module.lr_scheduler_step(config.scheduler, None)
+
+
 def _resize_epoch(trainer: Trainer, length: int) -> None:
     loop = trainer.fit_loop
     assert loop._combined_loader is not None
@@ -181,4 +207,6 @@ def _resize_epoch(trainer: Trainer, length: int) -> None:
     loop._combined_loader.limits = [length]
     if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
         trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
+    elif isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch:
+        trainer.val_check_batch = min(trainer.val_check_interval, length)
     iter(loop._data_fetcher)

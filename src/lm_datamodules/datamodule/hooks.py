@@ -39,7 +39,9 @@ class RowsDataModule(SplitsDataModule):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.allow_zero_length_dataloader_with_multiple_devices = True
-        self._run: Run | None = None
+        # Kept apart, so that a look at `iter_batches` never moves a Trainer's position.
+        self._fit: FitRun | None = None
+        self._loop: Run | None = None
         # Loaded by hand, for the next run to go on from.
         self._saved: DataState | None = None
         self._epochs: EpochSampler | None = None
@@ -67,8 +69,8 @@ class RowsDataModule(SplitsDataModule):
 
     def train_dataloader(self) -> DataLoader[Any]:
         """This rank's share of each global batch. An epoch drops its last incomplete one."""
-        if self._stage == "fit" and isinstance(self._run, FitRun):
-            sampler = FitSampler(self._run, self.batch_size, self._ranks)
+        if self._stage == "fit" and self._fit:
+            sampler = FitSampler(self._fit, self.batch_size, self._ranks)
             return batch_loader(self.train_dataset, sampler, self._workers(), FitLoader)
         order = self._order()
         pace_for(order, self._ranks().size, self.batch_size)
@@ -120,7 +122,8 @@ class RowsDataModule(SplitsDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """Where training stands in the data, as plain values."""
-        state = self._saved or (self._run and self._run.state())
+        run = self._fit or self._loop
+        state = self._saved or (run and run.state())
         return state.to_dict() if state else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -128,10 +131,10 @@ class RowsDataModule(SplitsDataModule):
         checkpoint = checkpoint_being_loaded(self.trainer)
         if checkpoint is None:
             self._saved = DataState.from_dict(state_dict) if state_dict else None
-            self._run = None
-        elif self._stage == "fit" and isinstance(self._run, FitRun):
-            self._run.restore(DataState.from_dict(state_dict))
-            self._run.realign(checkpoint, self._ranks().size, self.batch_size)
+            self._fit = self._loop = None
+        elif self._stage == "fit" and self._fit:
+            self._fit.restore(DataState.from_dict(state_dict))
+            self._fit.realign(checkpoint, self._ranks().size, self.batch_size)
 
     @property
     def _stage(self) -> str | None:
@@ -190,29 +193,33 @@ class RowsDataModule(SplitsDataModule):
         return PassOrder(len(dataset), self._seed, self.shuffle, dataset.identity())
 
     def _start_run(self, trainer: Trainer | None) -> Run:
-        """A new run goes on from a state loaded by hand, or from the same Trainer's last run."""
-        earlier = self._saved
-        if isinstance(self._run, FitRun) and trainer is self._run.trainer and self._run.step:
-            earlier = self._run.state()
+        """It goes on from a state loaded by hand, or from a fit that is not another Trainer's."""
+        earlier, fit = self._saved, self._fit
+        if fit is not None and trainer in (None, fit.trainer) and fit.step:
+            earlier = fit.state()
         settings = self._order(), self.skip_steps, self.on_data_change == "restart"
         run = Run(*settings) if trainer is None else FitRun(trainer, *settings)
         if earlier:
             run.restore(earlier)
         if "seed" in self.hparams:
             self.hparams["seed"] = self._seed
-        self._run, self._saved = run, None
+        self._saved = None
+        if isinstance(run, FitRun):
+            self._fit, self._loop = run, None
+        else:
+            self._loop = run
         return run
 
     def _train_for_ever(self, ranks: Ranks) -> Iterator[Batch]:
         while True:
-            run = self._run if type(self._run) is Run else self._start_run(None)
+            run = self._loop or self._start_run(None)
             run.go_on(pace_for(run.order, ranks.size, self.batch_size))
             sampler = EndlessSampler(run, self.batch_size, lambda: ranks)
             for batch in batch_loader(self.train_dataset, sampler, self._workers()):
                 run.steps_taken = step = run.steps_taken + 1
                 yield batch
                 # A state may have been loaded meanwhile, or another iterator may have moved on.
-                if self._run is not run or run.steps_taken != step:
+                if self._loop is not run or run.steps_taken != step:
                     break
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+import numpy as np
 from lightning import LightningDataModule
+from torch import Tensor
 
 from ..chunking import Chunking
 from ..errors import UserError
@@ -23,9 +25,11 @@ def constructor_arguments(instance: object) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame is not None:
-        names, _, keywords, values = inspect.getargvalues(frame)
+        names, unnamed, keywords, values = inspect.getargvalues(frame)
         if frame.f_code.co_name == "__init__" and names and values.get(names[0]) is instance:
-            arguments = {name: values[name] for name in names[1:]} | values.get(keywords or "", {})
+            own = {name: values[name] for name in names[1:]} | values.get(keywords or "", {})
+            # What came through *args has its names only in the `__init__` that it was passed to.
+            arguments = arguments | own if values.get(unnamed or "") else own
         frame = frame.f_back
     return arguments
 
@@ -37,6 +41,8 @@ def plain(value: object) -> Any:
         return str(os.fspath(value))
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        return plain(value.tolist())
     if isinstance(value, Chunking):
         return _specification(value, value.changed_arguments())
     if isinstance(value, LightningDataModule):

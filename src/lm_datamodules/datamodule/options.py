@@ -98,6 +98,9 @@ class Options(LightningDataModule):
         # Saved, but not logged: a logger refuses a name that the model has too, such as `seed`.
         self.hparams.update({name: plain(value) for name, value in arguments.items()})
 
+    def save_hyperparameters(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing to do: the arguments are saved already, in a form that always loads."""
+
     def _check_options(self) -> None:
         for name, minimum in (_MINIMUMS | _OPTIONAL_MINIMUMS).items():
             if (value := getattr(self, name)) is not None or name in _MINIMUMS:

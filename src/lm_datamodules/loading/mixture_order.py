@@ -55,12 +55,17 @@ class MixtureOrder(Order):
         draws = np.empty_like(positions)
         phase_of = np.searchsorted([phase.position for phase in self._phases], positions, "right")
         for number in np.unique(phase_of).tolist():
+            if number == 0:
+                raise UserError("Those rows are from before a source's data was replaced.")
             phase, within = self._phases[number - 1], np.flatnonzero(phase_of == number)
             for name, which, before in phase.interleaving.assign(
                 positions[within] - phase.position
             ):
                 if name not in self._sources:
-                    raise UserError(f'Those rows come from "{name}". Put it back in the mixture.')
+                    raise UserError(
+                        f'Those rows come from the source then named "{name}". Use the '
+                        "configuration and a checkpoint of that time."
+                    )
                 source = self._sources[name]
                 own = source.draws(before + phase.counts.get(name, 0))
                 passes, rows = np.divmod(own, source.pass_rows)
@@ -75,31 +80,56 @@ class MixtureOrder(Order):
         ]
         return {"sources": sources, "phases": phases}
 
-    def resume(self, saved: dict[str, Any], position: int) -> list[str]:
+    def resume(self, saved: dict[str, Any], position: int, may_restart: bool) -> list[str]:
         """New weights and sources are no obstacle: they start a new phase."""
-        mine = {name: order.describe() for name, order in self._sources.items()}
         if "sources" not in saved:
             # A run on one corpus goes on as a mixture that has it.
-            name = next((n for n in mine if mine[n]["tokens"] == saved["tokens"]), "")
-            phase = {"position": 0, "weights": {name: "1"}, "counts": {}}
-            saved = {"sources": {name: saved}, "phases": [phase]}
-        if not (shared := [name for name in mine if name in saved["sources"]]):
+            phase = {"position": 0, "weights": {"": "1"}, "counts": {}}
+            saved = {"sources": {"": saved}, "phases": [phase]}
+        theirs = saved["sources"]
+        formerly = self._former_names(theirs)
+        if not formerly:
             return ["its sources (none is the same)"]
-        if changes := [
-            f'{change} of source "{name}"'
-            for name in shared
-            for change in differences(saved["sources"][name], mine[name])
-        ]:
-            return changes
-        self._retired = {name: one for name, one in saved["sources"].items() if name not in mine}
+        changes = {
+            name: found
+            for name, former in formerly.items()
+            if (found := differences(theirs[former], self._sources[name].describe()))
+        }
+        problems = [f'{one} of source "{name}"' for name in changes for one in changes[name]]
+        if changes and not may_restart:
+            return problems
+        for name, former in formerly.items():
+            self._sources[name].salt = theirs[former].get("salt")
+        if changes:
+            tell(f"The checkpoint differs in {' and '.join(problems)}, which starts afresh.")
+        gone = theirs.keys() - self._sources.keys() - set(formerly.values())
+        self._retired = {name: theirs[name] for name in sorted(gone)}
         earlier = [_Phase(**phase) for phase in saved["phases"] if phase["position"] < position]
-        self._phases = earlier or [_Phase(0, self._weights, {})]
-        if self._phases[-1].weights != self._weights:
-            counts = self._phases[-1].counts_at(position)
+        counts = earlier[-1].counts_at(position) if earlier else {}
+        counts = {name: counts.get(name, 0) for name in gone} | {
+            name: counts.get(former, 0) for name, former in formerly.items() if name not in changes
+        }
+        # Earlier phases would show the new text of a changed source as if it had been trained on.
+        is_replaced = any(name in theirs and name != old for name, old in formerly.items())
+        self._phases = [] if changes or is_replaced else earlier
+        is_renamed = any(name != former for name, former in formerly.items())
+        if not self._phases or self._phases[-1].weights != self._weights or is_renamed:
+            counts = {name: count for name, count in sorted(counts.items()) if count}
             self._phases.append(_Phase(position, self._weights, counts))
             news = [
                 f"{name} {float(Fraction(weight)):.1%} from its row {counts.get(name, 0):,}"
                 for name, weight in self._weights.items()
             ]
-            tell(f"The mixture has changed, and goes on with {', '.join(news)}.")
+            tell(f"The mixture goes on with {', '.join(news)}.")
         return []
+
+    def _former_names(self, theirs: dict[str, Any]) -> dict[str, str]:
+        """A source is known by its name or, if it was renamed, by its tokens."""
+        formerly = {name: name for name in self._sources if name in theirs}
+        spare = {one["tokens"]: name for name, one in theirs.items() if name not in self._sources}
+        for name, order in self._sources.items():
+            former = spare.get(order.identity["tokens"])
+            is_other = name not in theirs or theirs[name]["tokens"] != order.identity["tokens"]
+            if former is not None and is_other:
+                formerly[name] = spare.pop(order.identity["tokens"])
+        return formerly

@@ -26,8 +26,11 @@ class Order(ABC):
         """Plain values that identify the sequence, for checkpoints and for comparing ranks."""
 
     @abstractmethod
-    def resume(self, saved: dict[str, Any], position: int) -> list[str]:
-        """Go on at `position` from the order that `saved` describes, or say what is in the way."""
+    def resume(self, saved: dict[str, Any], position: int, may_restart: bool) -> list[str]:
+        """Go on at `position` from the order that `saved` describes, or say what is in the way.
+
+        With `may_restart`, an order made of parts starts only the changed ones afresh.
+        """
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -36,7 +39,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         if key.endswith("tokens")
         else f"{key} ({before.get(key)} against {now.get(key)})"
         for key in now | before
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and key != "salt"
     ]
 
 
@@ -49,6 +52,8 @@ class PassOrder(Order):
     shuffle: bool
     # What the rows are.
     identity: dict[str, Any]
+    # Keeps sources of one size and seed from moving in step.
+    salt: str | None = None
 
     def __post_init__(self) -> None:
         self.epoch_rows = self.pass_rows
@@ -56,16 +61,18 @@ class PassOrder(Order):
     def draws(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         if not self.shuffle:
             return positions
+        key = ("order", self.seed) if self.salt is None else ("source", self.salt, self.seed)
         passes, indexes = np.divmod(positions, self.pass_rows)
         for pass_ in np.unique(passes).tolist():
             within = passes == pass_
-            indexes[within] = permute(indexes[within], self.pass_rows, "order", self.seed, pass_)
+            indexes[within] = permute(indexes[within], self.pass_rows, *key, pass_)
         return np.asarray(passes * self.pass_rows + indexes)
 
     def describe(self) -> dict[str, Any]:
-        return {**self.identity, "seed": self.seed, "shuffle": self.shuffle}
+        salt = {} if self.salt is None else {"salt": self.salt}
+        return {**self.identity, "seed": self.seed, "shuffle": self.shuffle, **salt}
 
-    def resume(self, saved: dict[str, Any], position: int) -> list[str]:
+    def resume(self, saved: dict[str, Any], position: int, may_restart: bool) -> list[str]:
         if "sources" in saved:
             return ["being a mixture (keep the MixtureDM, and change its weights)"]
         return differences(saved, self.describe())

@@ -27,7 +27,7 @@ class Run:
 
     def restore(self, state: DataState) -> None:
         """Go on from `state`, if it is for this data."""
-        if changes := self.order.resume(state.order, state.cursor.position):
+        if changes := self.order.resume(state.order, state.cursor.position, self._may_restart):
             problem = f"The checkpoint's data differs from this run's in {' and '.join(changes)}."
             if not self._may_restart:
                 raise UserError(
@@ -47,7 +47,11 @@ class Run:
 
     def go_on(self, pace: Pace, **changes: int) -> None:
         """Plan the rest of the run, from where it stands but for `changes` to the cursor."""
-        cursor = self.state().cursor._replace(**changes)
+        before = self.state().cursor
+        cursor = before._replace(**changes)
+        if cursor.step != before.step:
+            # The steps are counted afresh, so skips that were made must not be made again.
+            self.timeline.skips = [skip for skip in self.timeline.skips if skip[0] >= before.step]
         self.timeline.continue_from(cursor, pace)
         self._origin = None
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from ..errors import UserError, check_choice, whole_number
-from ..perplexity.metric import IGNORED, in_float64, next_tokens, token_losses
+from ..perplexity.metric import IGNORED, in_float64, next_tokens, precise_losses, token_losses
 from ..perplexity.models import Logits, check_model
 from .generation import continue_prompts
 from .networks import build_network, plain_config
@@ -203,7 +203,8 @@ class CausalLM(LightningModule):
         else:
             ids, targets, *position_ids = batch
             logits = self(ids, None, *position_ids)
-        return token_losses(logits, targets), targets != IGNORED
+        losses_of = token_losses if torch.is_grad_enabled() else precise_losses
+        return losses_of(logits, targets), targets != IGNORED
 
     def _log_means(self, stage: str, loaders: Any) -> None:
         names: list[object] = []
