@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from . import short_names
+
 if TYPE_CHECKING:
     from .chunking import BestFit, Packed, PerDocument, Sliding
     from .corpora.babylm import BabyLMDM
@@ -110,3 +112,11 @@ if not TYPE_CHECKING:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def _import_all() -> None:
+    for module in _MODULES.values():
+        import_module(f"{__name__}.{module}")
+
+
+short_names.when_lightning_cli_is_imported(_import_all)

@@ -95,7 +95,7 @@ class PerplexityCallback(Callback):
         # As with prepare_data, the other ranks wait with no timeout.
         with _InfiniteBarrier():
             if trainer.local_rank == 0:
-                self._evaluation.prepare(*self._tokenizer_and_cache(datamodule), datamodule)
+                self._prepare(datamodule)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Free the windows."""
@@ -149,6 +149,9 @@ class PerplexityCallback(Callback):
                     f"Two PerplexityCallbacks would both log {min(shared)}. Give one of them "
                     'another prefix, such as prefix="quick".'
                 )
+
+    def _prepare(self, datamodule: object) -> None:
+        self._evaluation.prepare(*self._tokenizer_and_cache(datamodule), datamodule)
 
     def _tokenizer_and_cache(self, datamodule: object) -> tuple[Tokenizer, Path]:
         tokenizer = self._tokenizer

@@ -1,0 +1,1 @@
+"""The `lm-datamodules` command."""

@@ -1,0 +1,61 @@
+"""The `LightningCLI` under every command that reads a run's config."""
+
+import os
+import re
+from argparse import ArgumentError
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jsonargparse import set_parsing_settings
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
+
+from ..errors import UserError
+from ..model import CausalLM
+
+# jsonargparse reports every type of a union that it tried. These lines say nothing of the cause.
+_NOISE = re.compile(
+    r"Does not validate against any|Subtypes: |Errors:$|Given value|Expected a <class 'NoneType'>"
+    r"|Problem with given class_path|Import path \S+ does not correspond to a subclass of CausalLM"
+)
+
+
+class ConfigCLI(LightningCLI):
+    """The model is a `CausalLM` unless it has a `class_path`, and mistakes raise `UserError`."""
+
+    def __init__(self, argv: list[str], **options: Any) -> None:
+        # They are about Lightning's calls, which the user cannot change.
+        os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
+        # For a DataModule as a Slice's `data`.
+        set_parsing_settings(instantiate_subclass_spec_in_any=True)
+        super().__init__(args=argv, seed_everything_default=0, **options)
+
+    def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
+        return super().init_parser(exit_on_error=False, allow_abbrev=False, **kwargs)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(self.trainer_class, "trainer")
+        parser.add_subclass_arguments((CausalLM, LightningModule), "model", fail_untyped=False)
+        parser.add_subclass_arguments(LightningDataModule, "data", fail_untyped=False)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        assert isinstance(args, list)
+        with config_mistakes():
+            self.config = parser.parse_args(args)
+
+
+@contextmanager
+def config_mistakes() -> Iterator[None]:
+    """For parsing a config or making its objects, where a refused value is the user's to fix."""
+    try:
+        yield
+    except (ArgumentError, ValueError) as error:
+        lines = (line.strip().removeprefix("- ") for line in str(error).splitlines())
+        causes = dict.fromkeys(line for line in lines if line and not _NOISE.match(line))
+        raise UserError("\n  ".join(causes)) from error
+
+
+def require(value: object, name: str, example: str) -> None:
+    if value is None:
+        raise UserError(f"The run has no {name}. Pass --config run.yaml, or {example}.")
