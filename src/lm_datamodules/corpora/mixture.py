@@ -10,7 +10,7 @@ from typing import Any, Literal
 from ..datamodule import LMDataModule
 from ..datamodule.hooks import RowsDataModule
 from ..datamodule.hparams import plain, revive
-from ..datamodule.options import Options
+from ..datamodule.options import Count, Options
 from ..datamodule.signature import generated_init
 from ..datamodule.splits import SPLITS
 from ..errors import UserError, whole_number
@@ -46,7 +46,7 @@ class MixtureDM(RowsDataModule):
     sources: Mapping[str, LMDataModule] | Sequence[LMDataModule]
     weights: Mapping[str, float] | Sequence[float] | None = None
     _: KW_ONLY
-    epoch_rows: int | None = None
+    epoch_rows: Count | None = None
     tokenizer: TokenizerLike | None = None
     seq_len: int | None = None  # type: ignore[assignment]
     batch_size: int | None = None  # type: ignore[assignment]

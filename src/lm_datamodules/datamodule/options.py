@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning import LightningDataModule
 
@@ -13,6 +13,12 @@ from ..tokenization import TokenizerLike
 from .hparams import NOT_SAVED, constructor_arguments, plain, revive
 from .signature import generated_init
 from .splits import parse_split
+
+if TYPE_CHECKING:
+    Count = int
+else:
+    # A command line checks values against the annotation, and YAML reads 1e9 as a float.
+    Count = int | float
 
 _TEXTS = ("bos_token", "eos_token", "pad_token", "text_column", "separator", "revision")
 _MINIMUMS = {"seq_len": 2, "batch_size": 1, "num_workers": 0, "split_seed": 0}
@@ -77,9 +83,9 @@ class Options(LightningDataModule):
     split: str | Sequence[float] | None = None
     split_seed: int = 0
     split_by: Literal["document", "position"] | None = None
-    max_train_tokens: int | None = None
-    max_eval_tokens: int | None = None
-    max_eval_samples: int | None = None
+    max_train_tokens: Count | None = None
+    max_eval_tokens: Count | None = None
+    max_eval_samples: Count | None = None
     skip_steps: Sequence[tuple[int, int]] = ()
     on_data_change: Literal["error", "restart"] = "error"
     num_workers: int = 0
