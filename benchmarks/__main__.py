@@ -5,6 +5,7 @@ peers in a venv of their own. To use fewer cores, run it under taskset.
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -86,7 +87,11 @@ def _save_tokenizer(name: str, scratch: Path) -> bool:
     tokenizer = AutoTokenizer.from_pretrained(name)
     if tokenizer.eos_token is None:
         raise BenchmarkError(f"{name} has no EOS token to end documents with. Choose another.")
-    tokenizer.save_pretrained(tokenizer_folder(scratch, name))
+    tokenizer.save_pretrained(folder := tokenizer_folder(scratch, name))
+    # Peers that pickle a Unigram tokenizer move long scores by a bit, and so break ties otherwise.
+    file = Path(folder) / "tokenizer.json"
+    spec = json.loads(file.read_text("utf-8"), parse_float=lambda text: round(float(text), 6))
+    file.write_text(json.dumps(spec), "utf-8")
     return accepts(tokenizer)
 
 

@@ -18,7 +18,7 @@ _METHOD = """\
 after the imports, with the tokenizer loaded before the clock starts. The ratio is ours to theirs.
 - All preparing runs of the same text and tokenizer produced the same tokens. "Best of" counts the \
 peers that ran in that row: in preparing, those that were fastest in the first row.
-- Every contender encodes with the tokenizer as read back from its JSON.
+- A Unigram tokenizer's scores are rounded to six decimals for all, so that ties fall alike.
 - The bare encoder is fastokens' `encode_batch_flat` on texts in memory, with no reading, EOS or \
 writing. Its time includes building the encoder, as ours does.
 - All loaders deliver three int64 tensors, and peers have their best worker count. The bare gather \

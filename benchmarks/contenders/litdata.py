@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from ..job import Job
-from .tuning import data_loader, encode, hf_batch, id_type, reread, text_batches
+from .tuning import data_loader, encode, hf_batch, id_type, text_batches
 
 PACKAGES = ("litdata", "tokenizers", "torch")
-
-preload = reread
 
 
 def prepare(job: Job, tokenizer: Any) -> tuple[Path, np.dtype[Any]]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from ..job import Job
-from .tuning import data_loader, encode, hf_batch, id_type, reread, text_batches
+from .tuning import data_loader, encode, hf_batch, id_type, text_batches
 
 # Its image datasets go unused, and would need a torchvision built for the torch at hand.
 sys.modules["streaming.vision"] = ModuleType("streaming.vision")
@@ -23,7 +23,6 @@ from streaming.base.util import merge_index  # noqa: E402
 
 PACKAGES = ("mosaicml-streaming", "tokenizers", "torch")
 
-preload = reread
 
 # Forks find the tokenizer here, which saves pickling it.
 _inherited: dict[str, Any] = {}

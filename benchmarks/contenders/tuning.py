@@ -1,7 +1,6 @@
 """The fastest plain code that we know for the steps that peers leave to their users."""
 
 from collections.abc import Iterator
-from copy import deepcopy
 from itertools import chain, islice
 from typing import Any
 
@@ -15,14 +14,6 @@ from torch.utils.data import DataLoader
 from ..job import Job
 
 BATCH_DOCUMENTS = 1000
-
-
-def reread(job: Job, tokenizer: Any) -> Any:
-    """The tokenizer as read back from its JSON, which is how the other contenders get it.
-
-    Reading JSON can move a Unigram score by its last bit, and so break a tie the other way.
-    """
-    return deepcopy(tokenizer)
 
 
 def id_type(tokenizer: Any) -> np.dtype[Any]:

@@ -79,7 +79,12 @@ def test_added_tokens_survive_cuts(tmp_path, token):
 def test_published_tokenizers_on_real_text(shared, tmp_path, name):
     files = ["sanguo_yanyi.txt", "wiki.test.raw"]
     texts = [(shared / "files" / file).read_text("utf-8")[:200_000] for file in files]
-    texts += ["a\x04b <|endoftext|> c", " ".join(map(chr, range(0x21, 0xD800, 7)))]
+    # Runs of dashes tie in T5, so they show a score that is off by its last bit.
+    texts += [
+        "a\x04b <|endoftext|> c",
+        " ".join("-" * n for n in range(90)),
+        " ".join(map(chr, range(0x21, 0xD800, 7))),
+    ]
     path = write_jsonl(tmp_path / "real.jsonl", texts)
     assert stored(path, name) == plainly(AutoTokenizer.from_pretrained(name), texts)
 

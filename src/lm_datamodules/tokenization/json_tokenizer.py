@@ -80,6 +80,13 @@ class _Engine:
     @cached_property
     def reference(self) -> Any:
         reference = tokenizers.Tokenizer.from_str(self._spec)
+        if isinstance(reference.model, tokenizers.models.Unigram):
+            # Its JSON reader can move a score by the last bit, and so break a tie the other way.
+            model = msgspec.json.decode(self._spec)["model"]
+            vocab = list(map(tuple, model["vocab"]))
+            reference.model = tokenizers.models.Unigram(
+                vocab, model["unk_id"], model["byte_fallback"]
+            )
         reference.encode_special_tokens = self._split_special_tokens
         return reference
 
