@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from platformdirs import user_cache_path
 
 from .errors import UserError
@@ -68,10 +68,14 @@ def read_json(path: Path) -> Any:
         ) from error
 
 
+def lock_for(target: Path) -> BaseFileLock:
+    return FileLock(target.with_name(f"{target.name}.lock"))
+
+
 @contextmanager
 def build_lock(target: Path) -> Iterator[None]:
     """Be the only process that builds `target`. The system frees the lock of one that dies."""
-    lock = FileLock(target.with_name(f"{target.name}.lock"))
+    lock = lock_for(target)
     try:
         make_cache_folder(target.parent)
         try:

@@ -23,6 +23,17 @@ def checkpoint_being_loaded(trainer: Trainer | None) -> dict[str, Any] | None:
     return (trainer._checkpoint_connector._loaded_checkpoint or None) if trainer else None
 
 
+def resumed_epoch(cursor: Cursor, checkpoint: dict[str, Any]) -> tuple[int, int]:
+    """The epoch in which a fit from this checkpoint starts, and the rows of it that are done."""
+    if cursor.epoch_rows and "loops" in checkpoint:
+        batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        is_done = batches["current"]["processed"] == batches["current"]["ready"]
+        if batches["is_last_batch"] and is_done:
+            # A skip, or `on_train_batch_start`, ended the epoch early.
+            return cursor.epoch + 1, 0
+    return cursor.epoch, cursor.epoch_rows
+
+
 class StateFinder(Callback):
     """Lightning files a DataModule's state under its class's name. This finds another class's."""
 
@@ -60,11 +71,8 @@ class FitRun(Run):
         return int(min(batches.started, batches.processed))
 
     def pace(self, ranks: int, batch_size: int) -> Pace:
-        pace = pace_for(self.order, ranks, batch_size, self.trainer.accumulate_grad_batches)
-        batches = self.order.epoch_rows // pace.global_batch
-        limit = self.trainer.limit_train_batches
-        limit = int(batches * limit) if isinstance(limit, float) else limit
-        return pace._replace(epoch_limit=limit * pace.global_batch) if 0 < limit < batches else pace
+        accumulation, limit = self.trainer.accumulate_grad_batches, self.trainer.limit_train_batches
+        return pace_for(self.order, ranks, batch_size, accumulation, limit)
 
     def restore(self, state: DataState) -> None:
         self._has_history = True
@@ -81,11 +89,7 @@ class FitRun(Run):
             return
         loop = checkpoint["loops"]["fit_loop"]
         batches = loop["epoch_loop.batch_progress"]
-        epoch, epoch_rows = state.cursor.epoch, state.cursor.epoch_rows
-        is_done = batches["current"]["processed"] == batches["current"]["ready"]
-        if epoch_rows and batches["is_last_batch"] and is_done:
-            # A skip, or `on_train_batch_start`, ended the epoch early.
-            epoch, epoch_rows = epoch + 1, 0
+        epoch, epoch_rows = resumed_epoch(state.cursor, checkpoint)
         self.go_on(pace := self.pace(ranks, batch_size), epoch=epoch, epoch_rows=epoch_rows)
         cursor = self.timeline.cursor(state.cursor.step)
         self._owes_epoch_end = cursor.epoch > epoch

@@ -56,13 +56,19 @@ class Run:
         self._origin = None
 
 
-def pace_for(order: Order, ranks: int, batch_size: int, accumulation: int = 1) -> Pace:
-    """The pace with no limit on an epoch but the order's own."""
+def pace_for(
+    order: Order, ranks: int, batch_size: int, accumulation: int = 1, batch_limit: float = 1.0
+) -> Pace:
+    """`batch_limit` is as `limit_train_batches`: an epoch's batches or, as a float, their share."""
     if order.epoch_rows < ranks * batch_size:
         raise UserError(
             f"There is too little training text: {order.epoch_rows:,} rows, and one batch takes "
             f"{ranks * batch_size:,} (batch_size={batch_size} on {ranks} "
             f"{'device' if ranks == 1 else 'devices'}). Lower batch_size or seq_len, or add text."
         )
+    batches = order.epoch_rows // (ranks * batch_size)
+    kept = int(batches * batch_limit) if isinstance(batch_limit, float) else batch_limit
+    if 0 < kept < batches:
+        return Pace(ranks, batch_size, accumulation, kept * ranks * batch_size)
     limit = None if order.epoch_rows == order.pass_rows else order.epoch_rows
     return Pace(ranks, batch_size, accumulation, limit)

@@ -25,7 +25,8 @@ from ..reporting import log
 def build_network(model: object, vocab_size: int | None) -> nn.Module:
     """A network that is ready to train, with room for `vocab_size` ids."""
     if isinstance(model, str | os.PathLike):
-        network = _pretrained(os.fspath(model))
+        # Half-precision weights would round AdamW's small updates away.
+        network = load_pretrained(os.fspath(model), torch.float32)
     elif isinstance(model, Mapping):
         network = _untrained(_config_from(dict(model), vocab_size))
     elif isinstance(model, PretrainedConfig):
@@ -69,11 +70,11 @@ def _grow_embedding(network: nn.Module, vocab_size: int) -> None:
         transformers_logging.set_verbosity(verbosity)
 
 
-def _pretrained(name: str) -> nn.Module:
+def load_pretrained(name: str, dtype: torch.dtype) -> nn.Module:
+    """The network of a Hub name or a folder."""
     try:
-        # Half-precision weights would round AdamW's small updates away.
         network: nn.Module = AutoModelForCausalLM.from_pretrained(
-            os.path.expanduser(name), dtype=torch.float32, trust_remote_code=False
+            os.path.expanduser(name), dtype=dtype, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
         raise UserError(
