@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import yaml
 from jsonargparse import set_parsing_settings
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
@@ -18,7 +19,14 @@ from ..model import CausalLM
 _NOISE = re.compile(
     r"Does not validate against any|Subtypes: |Errors:$|Given value|Expected a <class 'NoneType'>"
     r"|Problem with given class_path|Import path \S+ does not correspond to a subclass of CausalLM"
+    r"|Expected a path but"
 )
+_REWORDED = {
+    r'Parser key "(\S+)":\s+(?=Parser key)': r"\1.",
+    r'Parser key "(\S+)":\s+': r"\1: ",
+    r"Expected a dot import path string: (\S+)": r"\1 is not a known class. Check the name, or "
+    "give its full import path.",
+}
 
 
 class ConfigCLI(LightningCLI):
@@ -41,6 +49,8 @@ class ConfigCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
+        for argument in args:
+            _check_syntax(argument.removeprefix("--config="))
         with config_mistakes():
             self.config = parser.parse_args(args)
 
@@ -53,9 +63,22 @@ def config_mistakes() -> Iterator[None]:
     except (ArgumentError, ValueError) as error:
         lines = (line.strip().removeprefix("- ") for line in str(error).splitlines())
         causes = dict.fromkeys(line for line in lines if line and not _NOISE.match(line))
-        raise UserError("\n  ".join(causes)) from error
+        message = "\n  ".join(causes)
+        for theirs, ours in _REWORDED.items():
+            message = re.sub(theirs, ours, message)
+        raise UserError(message) from error
 
 
 def require(value: object, name: str, example: str) -> None:
     if value is None:
         raise UserError(f"The run has no {name}. Pass --config run.yaml, or {example}.")
+
+
+def _check_syntax(path: str) -> None:
+    """jsonargparse would not say which file is at fault."""
+    if path.endswith((".yaml", ".yml")) and os.path.isfile(path):
+        try:
+            with open(path, "rb") as file:
+                yaml.compose(file, yaml.SafeLoader)
+        except yaml.YAMLError as error:
+            raise UserError(f"{path} is not valid YAML: {error}") from error

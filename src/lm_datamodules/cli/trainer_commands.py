@@ -2,16 +2,15 @@
 
 import atexit
 import os
-import pickle
 import signal
-from typing import Any
+from pathlib import Path
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from ..errors import MissingFileError, UserError
+from ..errors import UserError
 from .base import ConfigCLI, config_mistakes, require
+from .checkpoints import read_checkpoint
 from .mistakes import PROGRAM
 from .predictions import PredictionsFile
 
@@ -64,8 +63,10 @@ class TrainerCLI(ConfigCLI):
         """The checkpoint says what the model is only if the user has not."""
         config = self.config[self._command]
         path = str(config.ckpt_path or "")
-        if path and path.partition(":")[0] not in _CHECKPOINT_NAMES and "://" not in path:
-            _check_checkpoint(path, config.get("weights_only"))
+        is_local = path and path.partition(":")[0] not in _CHECKPOINT_NAMES and "://" not in path
+        # A folder is a sharded checkpoint, which only its strategy can read.
+        if is_local and not os.path.isdir(path) and config.get("weights_only") is not False:
+            read_checkpoint(Path(path).expanduser())
         if config.get("model") is None:
             with config_mistakes():
                 super()._parse_ckpt_path()
@@ -81,28 +82,6 @@ class TrainerCLI(ConfigCLI):
                 f"{self.config[subcommand].ckpt_path} holds the weights of another model "
                 f"({str(error).splitlines()[1].strip()[:200]}). Pass the config.yaml of its run."
             ) from error
-
-
-def _check_checkpoint(path: str, weights_only: bool | None) -> None:
-    if not os.path.exists(path):
-        raise MissingFileError(f"--ckpt_path {path}: no such file. Check the path.")
-    # A folder is a sharded checkpoint, which only its strategy can read.
-    if os.path.isdir(path) or weights_only is False:
-        return
-    try:
-        checkpoint: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"--ckpt_path {path} holds Python objects, which can run code when loaded. If you "
-            "trust the file, pass --weights_only false."
-        ) from error
-    except (RuntimeError, OSError):
-        checkpoint = None
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise UserError(
-            f"--ckpt_path {path} is cut off, or is not a Lightning checkpoint. Pass a .ckpt file "
-            "that a Trainer saved."
-        )
 
 
 def _stop_other_ranks_at_exit(trainer: Trainer) -> None:

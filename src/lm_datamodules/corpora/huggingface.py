@@ -31,7 +31,7 @@ class HuggingFaceDM(LMDataModule):
             on every run: a name for this dataset and its version, which no other in the cache has.
     """
 
-    dataset: str | os.PathLike[str] | Iterable[Any]
+    dataset: str | Iterable[Any] | os.PathLike[str]
     name: str | None = None
     text_column: str = "text"
     _: KW_ONLY

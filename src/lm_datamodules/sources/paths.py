@@ -12,7 +12,8 @@ from typing import TypeAlias
 from ..cache import CACHE_TAG
 from ..errors import MissingFileError, UserError
 
-PathsLike: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+# In this order, since a command line takes any value for a PathLike, and would make a list text.
+PathsLike: TypeAlias = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
 
 
 def find_files(paths: PathsLike, argument: str, wanted: Callable[[Path], bool]) -> list[Path]:
