@@ -69,7 +69,8 @@ def _records(prediction: Any, rows: Sequence[int], batch: int) -> list[tuple[int
 
 
 def _length(values: Any) -> int | None:
-    return len(values) if isinstance(values, list) or getattr(values, "ndim", 0) else None
+    dimensions: int = getattr(values, "ndim", 0)
+    return len(values) if dimensions or isinstance(values, list) else None
 
 
 def _plain(value: Any) -> Any:
