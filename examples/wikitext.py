@@ -13,7 +13,7 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="one step, to see that it runs")
     args = parser.parse_args()
 
-    data = WikiTextDM(tokenizer=args.model, seq_len=512, batch_size=8)
+    data = WikiTextDM(tokenizer=args.model, seq_len=512, batch_size=2)
     trainer = Trainer(
         devices=args.devices,
         max_epochs=1,
