@@ -1,8 +1,9 @@
 import sys
 
 import dask
+import distributed.cfexecutor
 import pytest
-from distributed import LocalCluster, get_task_stream
+from distributed import KilledWorker, LocalCluster, get_task_stream
 from huggingface_hub import constants
 
 from support.commands import logged, refusal, run, write_config
@@ -67,6 +68,17 @@ def test_a_dask_cluster_builds_the_same_cache(config, cache, tmp_path):
     assert files_in(tmp_path / "dask") == files_in(cache) != {}
 
 
+def test_workers_that_keep_dying(config, capsys, monkeypatch):
+    def submit(self, task):
+        raise KilledWorker("task", None, 3)
+
+    monkeypatch.setattr(distributed.cfexecutor.ClientExecutor, "submit", submit)
+    options = {"processes": False, "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=0, host="127.0.0.1", **options) as cluster:
+        message = refusal(capsys, "prepare", config, "--scheduler", cluster.scheduler_address)
+    assert "finished work is kept" in message
+
+
 def test_a_scheduler_that_is_not_there(config, capsys):
     address = f"tcp://127.0.0.1:{free_port()}"
     with dask.config.set({"distributed.comm.timeouts.connect": "200ms"}):
@@ -76,7 +88,7 @@ def test_a_scheduler_that_is_not_there(config, capsys):
 
 def test_without_dask(config, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "[dask]" in refusal(capsys, "prepare", config, "--scheduler=tcp://127.0.0.1:1")
+    assert "dask[distributed]" in refusal(capsys, "prepare", config, "--scheduler=tcp://127.0.0.1:1")
 
 
 def test_without_data(capsys):

@@ -1,15 +1,17 @@
 """Preparing on any executor gives the same bytes, and a crash loses only unfinished tasks."""
 
 import os
+import pickle
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from distributed import Client, LocalCluster
 
-from lm_datamodules import C4DM, TextFilesDM
+from lm_datamodules import C4DM, LMDataModule, TextFilesDM
 from lm_datamodules.sources import files
 
 from support import sentences, write_jsonl
@@ -134,3 +136,39 @@ def test_a_rerun_does_only_what_is_missing(corpus, tmp_path, dask):
     next(cache.glob("tokens/*/000002.bin")).unlink()
     assert build(corpus, cache, repair := Watched(dask.get_executor()), split=(1, 0)) == whole
     assert repair.tasks == ["000002.bin"]
+
+
+def test_a_task_does_not_carry_the_tokenizer(corpus, tmp_path):
+    sizes = []
+
+    class Weighing(ThreadPoolExecutor):
+        def submit(self, task):
+            sizes.append(len(pickle.dumps(task)))
+            return super().submit(task)
+
+    with Weighing(1) as executor:
+        build(corpus, tmp_path / "cache", executor)
+    assert max(sizes) < 2000 < len(small_tokenizer().backend_tokenizer.to_str())
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_workers_that_write_to_another_disk(corpus, tmp_path, has_folder):
+    class Elsewhere(ThreadPoolExecutor):
+        def submit(self, task):
+            return super().submit(replace(task, path=tmp_path / "other" / task.path.name))
+
+    if has_folder:
+        (tmp_path / "other").mkdir()
+    with Elsewhere(1) as executor, pytest.raises(ValueError, match="see at the same path"):
+        build(corpus, tmp_path / "cache", executor)
+    assert not list(tmp_path.rglob("manifest.json"))
+
+
+def test_a_corpus_with_no_key_stays_off_the_executor():
+    class Uncached(LMDataModule):
+        def documents(self, split):
+            return ["abc"]
+
+    data = Uncached(tokenizer="byte", split=(1, 0), seq_len=4)
+    data.prepare_data(executor := Watched(None))
+    assert (executor.tasks, data.train_dataset[0]["input_ids"].tolist()) == ([], [*b"abc", 256])

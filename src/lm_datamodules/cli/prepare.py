@@ -18,6 +18,7 @@ _DESCRIPTION = "Download and tokenize all that a run needs, so that it then runs
 
 
 def main(argv: list[str]) -> None:
+    """Run the command."""
     run = read_run(argv, "prepare", _DESCRIPTION, _add_arguments)
     with _executor_of(run.args.scheduler) as executor:
         if isinstance(run.data, RowsDataModule):
@@ -57,10 +58,10 @@ def _executor_of(scheduler: str | None) -> Iterator[Executor | None]:
         yield None
         return
     try:
-        from distributed import Client
+        from distributed import Client, KilledWorker
     except ImportError as error:
         raise UserError(
-            '--scheduler needs Dask. Install it: pip install "lm-datamodules[dask]".'
+            '--scheduler needs Dask. Install it: pip install "dask[distributed]".'
         ) from error
     try:
         client = Client(scheduler, set_as_default=False)
@@ -72,4 +73,10 @@ def _executor_of(scheduler: str | None) -> Iterator[Executor | None]:
     with client:
         if not client.nthreads():
             log.warning("The scheduler has no workers yet. Start one: dask worker %s", scheduler)
-        yield client.get_executor()
+        try:
+            yield client.get_executor()
+        except KilledWorker as error:
+            raise UserError(
+                "A task was given up after its workers kept dying, perhaps for lack of memory. See "
+                "their logs, then run again: finished work is kept."
+            ) from error

@@ -15,7 +15,8 @@ from ..errors import UserError
 from ..reporting import log, progress_bar
 from .disk import announce_and_check_disk
 from .manifest import FORMAT_VERSION, Manifest, ShardRecord
-from .recipe import Recipe
+from .recipe import Encoding, Recipe
+from .shared_encoding import share_encoding, unshared_cache
 from .task import ShardTask
 from .token_store import TokenStore
 
@@ -24,7 +25,7 @@ def prepare_store(recipe: Recipe, cache: Path, executor: Executor | None = None)
     """Open the store for `recipe`, building it if need be. Opening one writes nothing."""
     folder = recipe.folder(cache)
     if folder is None:
-        return _build_for_this_run(recipe, executor)
+        return _build_for_this_run(recipe)
     manifest = Manifest.read(folder)
     if manifest is None or not manifest.is_intact(folder):
         with build_lock(folder):
@@ -34,10 +35,11 @@ def prepare_store(recipe: Recipe, cache: Path, executor: Executor | None = None)
     return manifest.open(folder)
 
 
-def _build_for_this_run(recipe: Recipe, executor: Executor | None) -> TokenStore:
+def _build_for_this_run(recipe: Recipe) -> TokenStore:
+    """In this process: such a source is one task, and other machines would not see the folder."""
     folder = Path(tempfile.mkdtemp(prefix="lm-datamodules-"))
     try:
-        store = _Build(recipe, folder, executor).run(None).open(folder)
+        store = _Build(recipe, folder, None).run(None).open(folder)
     except BaseException:
         shutil.rmtree(folder)
         raise
@@ -67,6 +69,7 @@ class _Build:
         self._folder = folder
         self._work = folder / "work"
         self._executor = executor
+        self._encoding: Encoding | Path = recipe.encoding
         self._dtype = recipe.encoding.dtype.str
         self._parts = recipe.source.parts(recipe.tokenizer.cut_points)
         self._running: dict[int, tuple[Future[ShardRecord], int | None]] = {}
@@ -80,6 +83,8 @@ class _Build:
             self._work.mkdir(parents=True, exist_ok=True)
             for draft in self._work.glob("*.tmp"):
                 draft.unlink()
+            if self._executor:
+                self._encoding = share_encoding(recipe.encoding, self._work)
             records = self._run_tasks()
             if cache is not None and recipe.folder(cache) != self._folder:
                 shutil.rmtree(self._folder)
@@ -87,9 +92,7 @@ class _Build:
                     f"{recipe.source.label} changed while it was being read. Let whatever writes "
                     "it finish, then run again."
                 )
-            for record in records:
-                if (self._work / record.file).exists():
-                    (self._work / record.file).replace(self._folder / record.file)
+            self._move_up(records)
             manifest = Manifest(
                 FORMAT_VERSION, recipe.source.label, recipe.tokenizer.name, self._dtype, records
             )
@@ -99,6 +102,15 @@ class _Build:
                 future.cancel()
         shutil.rmtree(self._work, ignore_errors=True)
         return manifest
+
+    def _move_up(self, records: list[ShardRecord]) -> None:
+        # Listed, since a network file system may remember that a name was missing.
+        written = set(os.listdir(self._work))
+        for record in records:
+            if record.file in written:
+                (self._work / record.file).replace(self._folder / record.file)
+            if not record.is_intact(self._folder, self._dtype):
+                raise unshared_cache(self._work / record.file)
 
     def _run_tasks(self) -> list[ShardRecord]:
         recipe, parts = self._recipe, self._parts
@@ -129,7 +141,7 @@ class _Build:
 
     def _task(self, index: int, room: int | None) -> ShardTask:
         path = self._work / _shard_name(index)
-        return ShardTask(self._parts[index], self._recipe.encoding, path, room)
+        return ShardTask(self._parts[index], self._encoding, path, room)
 
     def _found(self, index: int) -> ShardRecord | None:
         """What an earlier, interrupted or damaged build left of this task."""

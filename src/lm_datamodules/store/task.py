@@ -18,6 +18,7 @@ from .checksum import checksum, combine
 from .manifest import ShardRecord, size_and_tail
 from .pieces import Pieces, in_batches
 from .recipe import Encoding
+from .shared_encoding import read_encoding, unshared_cache
 
 # Two batches are encoded while a third is read, which keeps the encoder's threads fed.
 _BATCHES_AT_ONCE = 2
@@ -34,12 +35,15 @@ class _Tokens(NamedTuple):
 @dataclass(frozen=True)
 class ShardTask:
     part: Part
-    encoding: Encoding
+    # Or the file that `share_encoding` wrote.
+    encoding: Encoding | Path
     path: Path
     limit: int | None
 
     def __call__(self, on_progress: Callable[[int], object] | None = None) -> ShardRecord:
         """Write the shard, then a note beside it that lets a later build skip this task."""
+        if not self.path.parent.is_dir():
+            raise unshared_cache(self.path.parent)
         count = skipped = total = 0
         all_ends = [np.empty(0, np.int64)]
         with atomic_write(self.path) as file, closing(self._encoded()) as batches:
@@ -76,9 +80,11 @@ class ShardTask:
         # With a limit, reading ahead could download a file, or trip on a row, that is not needed.
         ahead = _BATCHES_AT_ONCE if self.limit is None else 0
         running: deque[Future[_Tokens]] = deque()
+        given = self.encoding
+        encoding = read_encoding(given) if isinstance(given, Path) else given
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as threads:
-            for pieces in in_batches(self.part.read(), self.encoding.tokenizer):
-                running.append(threads.submit(_encode, pieces, self.encoding))
+            for pieces in in_batches(self.part.read(), encoding.tokenizer):
+                running.append(threads.submit(_encode, pieces, encoding))
                 if len(running) > ahead:
                     yield running.popleft().result()
             while running:
