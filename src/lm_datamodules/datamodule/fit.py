@@ -1,4 +1,4 @@
-"""Keeping Lightning's fit loop and the data in step. All use of its private state is here."""
+"""Keeping Lightning's fit loop and the data in step, through the loop's private state."""
 
 import logging
 import warnings

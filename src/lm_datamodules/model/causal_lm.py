@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from ..errors import UserError, check_choice, whole_number
-from ..perplexity.metric import IGNORED, in_float64, next_tokens, precise_losses, token_losses
+from ..loading.batches import IGNORED
+from ..perplexity.metric import in_float64, next_tokens, precise_losses, token_losses
 from ..perplexity.models import Logits, check_model
 from .generation import continue_prompts
 from .networks import build_network, plain_config

@@ -38,7 +38,7 @@ class PerplexityCallback(Callback):
         stride: Start a window every so many tokens, and score each token once, the tail too.
         every_n_steps: In `fit`, run after every so many optimizer steps instead.
         prefix: Keys are `<prefix>/<slice>`. Two callbacks that score one slice need two prefixes.
-        batch_size: Windows in each forward pass, per device. It does not change the result.
+        batch_size: Windows in each forward pass, per device. It changes only the rounding.
         start_with_bos: Start every window with one unscored BOS, for a model that relies on it.
         tokenizer: None is the DataModule's.
         logits_fn: `logits_fn(lightning_module, input_ids)`, for a module whose forward needs more

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .metric import IGNORED
+from ..loading.batches import IGNORED
 
 # Positions by token ids. A CPU's tile stays in its cache, and a GPU's hides the kernel launches.
 _CPU_TILE = (1024, 512)

@@ -43,7 +43,7 @@ def evaluate_perplexity(
         max_windows: Score only each slice's first so many windows (pages, for
             "harness-wikitext").
         stride: Start a window every so many tokens, and score each token once, the tail too.
-        batch_size: Windows in each forward pass. It does not change the result.
+        batch_size: Windows in each forward pass. It changes the result only by rounding.
         start_with_bos: Start every window with one unscored BOS, for a model that relies on it.
         logits_fn: `logits_fn(model, input_ids)`, for a model that needs more than the ids.
         device: Where the ids go. None is where the model's weights are. The model is not moved.

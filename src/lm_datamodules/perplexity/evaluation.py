@@ -13,7 +13,7 @@ from ..tokenization import Tokenizer
 from .models import Model, check_model, context_length
 from .result import PerplexityResult, PerplexityResults, Setting
 from .scorer import LossFn, Share, score
-from .slices import DEFAULT_SLICES, SLICES, Slice, SliceLike, as_slice
+from .slices import SLICES, Slice, SliceLike, as_slice
 from .slices.base import Cut, Protocol, Request, window_length
 
 
@@ -58,7 +58,7 @@ class Evaluation:
 
     def __init__(
         self,
-        slices: SliceLike | Sequence[SliceLike] = DEFAULT_SLICES,
+        slices: SliceLike | Sequence[SliceLike],
         seq_len: int | None = None,
         max_windows: int | None = None,
         batch_size: int = 1,

@@ -8,8 +8,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from ..errors import UserError
+from ..loading.batches import IGNORED
 
-IGNORED = -100
 _POSITIONS_AT_ONCE = 256
 
 

@@ -124,11 +124,11 @@ class Logits:
     ) -> Tensor:
         if self._logits_fn:
             output = self._logits_fn(self._model, input_ids)
-        elif self._ids_by_name:
-            options = self._options(input_ids, attention_mask, position_ids)
+            return self._logits_in(output, input_ids)
+        options = self._options(input_ids, attention_mask, position_ids)
+        if self._ids_by_name:
             output = self._model(input_ids=input_ids, **options)
         else:
-            options = self._options(input_ids, attention_mask, position_ids)
             output = self._model(input_ids, **options)
         return self._logits_in(output, input_ids)
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..loading.batches import IGNORED
 from ..reporting import progress_bar
 from .head import TiledLosses, whole_losses
-from .metric import IGNORED, in_float64
+from .metric import in_float64
 from .models import Logits, LogitsFn, Model, submodules
 from .windows import Windows
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .metric import IGNORED
+from ..loading.batches import IGNORED
 
 Ints = NDArray[np.int64]
 

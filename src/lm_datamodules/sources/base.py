@@ -77,6 +77,16 @@ def rows_of(parts: Iterable[Part]) -> Iterator[str]:
             yield from ["".join(block.chunks())] if isinstance(block, LongText) else block
 
 
+def rows_per_block(rows: int, size: int) -> int:
+    """How many rows of a table to read at once, if `rows` of them take `size` bytes."""
+    return max(1, min(8192, rows * BLOCK_BYTES // (size + 1)))
+
+
+def even_divisions(count: int, parts: int) -> list[int]:
+    """Where to divide `count` things into up to `parts` runs."""
+    return sorted({count * index // parts for index in range(parts)} - {0})
+
+
 def in_blocks(rows: Iterable[str]) -> Iterator[list[str]]:
     block: list[str] = []
     size = 0

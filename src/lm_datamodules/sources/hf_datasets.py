@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from .base import BLOCK_BYTES, Block, CutPoints, Part, Source
+from .base import Block, CutPoints, Part, Source, rows_per_block
 from .files import MAX_TASKS, TASK_BYTES
 from .formats.columns import check_is_text, find_column, texts_of
 from .iterables import IterableSource
@@ -106,7 +106,7 @@ class _Rows(Part):
     text_bytes: int
 
     def read(self) -> Iterator[Block]:
-        size = max(1, min(8192, len(self.span) * BLOCK_BYTES // (self.text_bytes + 1)))
+        size = rows_per_block(len(self.span), self.text_bytes)
         for start in self.span[::size]:
             table = self.dataset[start : min(start + size, self.span.stop)]
             yield texts_of(table.column(0), table.column_names[0], self.label)

@@ -72,6 +72,10 @@ class Repository:
         """Every file, for a repository whose splits are in its file names alone."""
         return self._listing("all", lambda: {"all": self._list_all()})["all"]
 
+    def file(self, name: str) -> RepoFile:
+        """One file, with no listing of the rest."""
+        return self._listing(f"file {name}", lambda: {name: [name]})[name][0]
+
     def fetch(self, name: str) -> Path:
         if self._folder:
             return self._folder / name

@@ -16,13 +16,21 @@ from ..errors import MissingFileError, UserError
 PathsLike: TypeAlias = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
 
 
+def entries_of(paths: PathsLike) -> Sequence[str | os.PathLike[str]]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
 def find_files(paths: PathsLike, argument: str, wanted: Callable[[Path], bool]) -> list[Path]:
     """A list keeps its order. A folder gives the `wanted` files under it, hidden ones aside."""
     groups: list[list[Path]] = []
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+    for given in entries_of(paths):
         if not isinstance(given, str | os.PathLike) or given == "":
             raise UserError(f"{argument}={given!r} is not a path. Pass a file, folder or glob.")
-        pattern = os.path.abspath(os.path.expanduser(given))
+        pattern = absolute(given)
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         if not matches:
             raise MissingFileError(

@@ -46,7 +46,7 @@ class HubText(Text):
             source = repository.source(self.split, self.config, self.column)
         else:
             # Listing a whole split of C4 takes many requests, and a local copy may lack the rest.
-            files = repository._listing(f"file {file}", lambda: {file: [file]})[file]
+            files = [repository.file(file)]
             source = HubSource(repository, files, TextOptions(self.column), f"{self.repo} {file}")
         return source, Origin(self.repo, None if repository.is_local else repository.commit)
 

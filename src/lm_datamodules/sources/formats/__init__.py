@@ -1,12 +1,11 @@
 """Readers of text files, a module per format."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from ...errors import MissingFileError, UserError
+from ...errors import UserError
 from ...reporting import printable
 from ..base import Block, CutPoints
 from . import arrow, delimited, json_file, jsonl, parquet, plain
@@ -85,12 +84,9 @@ def read_file(file: TextFile, start: int = 0, stop: int | None = None) -> Iterat
 
 
 def read_records(
-    path: str | os.PathLike[str], columns: Sequence[str], encoding: str = "utf-8"
+    path: Path, columns: Sequence[str], encoding: str = "utf-8"
 ) -> Iterator[tuple[str, ...]]:
     """The text of `columns` in each row of a file. Null gives "", and a number its text."""
-    path = Path(path)
-    if not path.exists():
-        raise MissingFileError(f"{path}: no such file. Pass the path of a file of records.")
     if not has_rows(path):
         raise _refusal(path, "this has no columns. Pass JSONL, JSON, CSV, TSV, Parquet or Arrow.")
     file = TextFile(path, TextOptions(encoding=encoding))

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pyarrow as pa
 
-from ..base import BLOCK_BYTES, Block, CutPoints
+from ..base import Block, CutPoints, even_divisions, rows_per_block
 from .text_file import TextFile
 
 _FILE_MAGIC = b"ARROW1"
@@ -18,7 +18,7 @@ def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
             batches = sum(1 for _ in pa.ipc.open_stream(mapped))
         else:
             batches = pa.ipc.open_file(mapped).num_record_batches
-    return sorted({batches * index // parts for index in range(parts)} - {0})
+    return even_divisions(batches, parts)
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
@@ -40,7 +40,7 @@ def _batches(file: TextFile, start: int, stop: int | None) -> Iterator[pa.Record
         for batch in batches:
             # Arrow trusts a file's offsets, and a damaged one would crash the process.
             batch.validate(full=True)
-            rows = max(1, min(8192, batch.num_rows * BLOCK_BYTES // (batch.nbytes + 1)))
+            rows = rows_per_block(batch.num_rows, batch.nbytes)
             for first in range(0, batch.num_rows, rows):
                 yield batch.slice(first, rows)
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..base import BLOCK_BYTES, Block, CutPoints
+from ..base import BLOCK_BYTES, Block, CutPoints, even_divisions, rows_per_block
 from .text_file import TextFile
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
     with file.explained():
         groups = pq.read_metadata(file.path).num_row_groups
-    return sorted({groups * index // parts for index in range(parts)} - {0})
+    return even_divisions(groups, parts)
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
@@ -35,5 +35,5 @@ def _batches(
         names = list({file.find_column(known, None, name) for name in columns})
         for index in range(start, table.num_row_groups if stop is None else stop):
             group = table.metadata.row_group(index)
-            rows = max(1, min(8192, group.num_rows * BLOCK_BYTES // (group.total_byte_size + 1)))
+            rows = rows_per_block(group.num_rows, group.total_byte_size)
             yield from table.iter_batches(rows, [index], names, use_threads=False)

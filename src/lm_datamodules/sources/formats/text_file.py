@@ -16,7 +16,7 @@ from ..base import BLOCK_BYTES, MAX_RECORD_BYTES
 from .columns import find_column, texts_of
 
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
 
 
@@ -145,7 +145,7 @@ class TextFile:
 
     def _check_is_text(self, head: bytes) -> None:
         """Refuses what would decode without an error, but to nonsense."""
-        if head.startswith(_LFS_POINTER):
+        if head.startswith(LFS_POINTER):
             raise self._lfs_pointer()
         if head.startswith(codecs.BOM_UTF8) and not self.is_utf8:
             raise self.error(1, "this starts as UTF-8 text does. Leave encoding= out.")
@@ -158,7 +158,7 @@ class TextFile:
     def _unreadable(self, error: Exception, line: int | None) -> UserError:
         if os.access(self.path, os.R_OK) and self.path.is_file():
             with self.path.open("rb") as raw:
-                if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                if raw.read(len(LFS_POINTER)) == LFS_POINTER:
                     return self._lfs_pointer()
         where = f" from line {line} on" if line else ""
         return UserError(

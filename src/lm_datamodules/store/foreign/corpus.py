@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import UserError
 from ...reporting import counted
-from ...sources.paths import PathsLike, find_files
+from ...sources.paths import PathsLike, absolute, entries_of, find_files
 from ..token_store import TokenStore
 from .detection import is_token_file, open_token_file
 from .fingerprint import fingerprint
@@ -35,7 +35,7 @@ def open_splits(
     found = _open_all(path, "path", dtype)
     if taken:
         found = [file for file in found if os.path.realpath(file.head.path) not in taken] or found
-    folders = [*filter(os.path.isdir, map(_absolute, _entries(path)))]
+    folders = [*filter(os.path.isdir, map(absolute, entries_of(path)))]
     if val_path is not None and {os.path.basename(folder) for folder in folders} == {"train"}:
         return {"train": found} | given
     names = named_splits([file.head.path for file in found], folders)
@@ -59,7 +59,7 @@ def store_of(files: Sequence[TokenFile], vocab_size: int | None) -> TokenStore:
 
 def _open_all(paths: PathsLike, argument: str, dtype: np.dtype[Any] | None) -> list[TokenFile]:
     files = []
-    for entry in _entries(paths):
+    for entry in entries_of(paths):
         opened = [file for path in _find(entry, argument) if (file := open_token_file(path, dtype))]
         _check_one_corpus(opened, argument)
         files += opened
@@ -68,18 +68,10 @@ def _open_all(paths: PathsLike, argument: str, dtype: np.dtype[Any] | None) -> l
     return files
 
 
-def _entries(paths: PathsLike) -> Sequence[str | os.PathLike[str]]:
-    return [paths] if isinstance(paths, str | os.PathLike) else paths
-
-
-def _absolute(entry: str | os.PathLike[str]) -> str:
-    return os.path.abspath(os.path.expanduser(entry))
-
-
 def _find(entry: str | os.PathLike[str], argument: str) -> list[Path]:
     if isinstance(entry, str | os.PathLike):
         # Megatron's pair goes by its stem, or by either file.
-        name = _absolute(entry)
+        name = absolute(entry)
         tokens = f"{name.removesuffix('.idx')}.bin"
         if (name.endswith(".idx") or not os.path.exists(name)) and os.path.isfile(tokens):
             return [Path(tokens)]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import UserError
+from ...sources.formats.text_file import LFS_POINTER
 from . import llmc, npy
 from .datatrove import open_datatrove
 from .dolma import open_dolma
@@ -41,7 +42,7 @@ def open_token_file(path: Path, dtype: np.dtype[Any] | None) -> TokenFile | None
 
 def _open(head: Head, dtype: np.dtype[Any] | None) -> TokenFile | None:
     suffix = head.path.suffix
-    if head.content.startswith(b"version https://git-lfs"):
+    if head.content.startswith(LFS_POINTER):
         raise UserError(f"{head.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if suffix == ".bin" and (index := head.sidecar(".idx")):
         return open_megatron(head, index)
