@@ -6,6 +6,7 @@ import sys
 import warnings
 
 import pytest
+import torch
 from lightning import Trainer
 
 import lm_datamodules
@@ -140,3 +141,14 @@ def test_every_public_name_exists_and_has_a_docstring():
 def test_importing_the_package_loads_nothing_heavy():
     code = "import sys, lm_datamodules; print({'torch', 'numpy', 'pyarrow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_omegaconf_lists_are_saved_as_plain_values(text_file):
+    listed = pytest.importorskip("omegaconf").OmegaConf.create
+    options = {"split": listed([0.8, 0.2]), "skip_steps": listed([[1, 2]]), "seq_len": 8}
+    data = TextFilesDM(listed([str(text_file)]), tokenizer="byte", **options)
+    trainer = quiet_trainer(max_steps=1, limit_val_batches=0)
+    trainer.fit(CausalLM(torch.nn.Embedding(257, 257)), data)
+    trainer.save_checkpoint("a.ckpt")
+    saved = torch.load("a.ckpt", weights_only=True)["datamodule_hyper_parameters"]
+    assert (saved["path"], saved["split"]) == ([str(text_file)], [0.8, 0.2])

@@ -97,6 +97,38 @@ def test_every_kind_of_model_scores_the_same():
     assert result.perplexity == pytest.approx(wanted, rel=1e-6)
 
 
+def test_a_model_that_knows_the_next_integer_has_perplexity_1():
+    from peft import LoraConfig, get_peft_model
+
+    model = nn.Sequential(nn.Embedding(257, 257), nn.Linear(257, 257, bias=False))
+    model[0].weight.data = torch.eye(257)
+    model[1].weight.data = 30 * torch.eye(257).roll(1, dims=0)
+    counting = Slice("counting", text=bytes(range(33, 127)).decode())
+
+    def perplexity(model):
+        return evaluate_perplexity(model, "byte", counting, 16)["counting"].perplexity
+
+    scores = [perplexity(model), perplexity(torch.compile(model, backend="eager"))]
+    scores.append(perplexity(get_peft_model(model, LoraConfig(target_modules=["1"]))))
+    assert scores == pytest.approx([1, 1, 1])
+
+
+def test_a_table_built_while_scoring_can_be_trained_with():
+    class Lazy(nn.Embedding):
+        table = None
+
+        def forward(self, ids):
+            if self.table is None:
+                self.table = torch.full((257,), 2.0)
+            return super().forward(ids) * self.table
+
+    model = Lazy(257, 257)
+    with torch.inference_mode():
+        evaluate(model, seq_len=32)
+    model(torch.tensor([[5]])).sum().backward()
+    assert model.weight.grad[5].tolist() == [2] * 257
+
+
 def test_both_paths_match_float64_on_a_large_vocabulary():
     # One likely token and a long tail, which a running sum in fp32 loses.
     torch.manual_seed(0)

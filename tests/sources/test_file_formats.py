@@ -25,7 +25,7 @@ from lm_datamodules.sources.formats import (
 
 from support import sentences, stream_of
 
-TEXTS = ["NA", "null", "007", 'a "quote", a; b\tc', "two\n\nlines", "café\u2028\x85.", " pad "]
+TEXTS = ["NA", "null", "007", 'a "quote", a; b\tc', "two\n\nlines", "café\u2028\u2029\x85.", " pad "]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 TABLE = pa.Table.from_pylist(RECORDS)
 BYTES = {"tokenizer": "byte", "chunking": Packed(keep_tail=True), "split": (1, 0), "seq_len": 64}
@@ -122,6 +122,23 @@ def test_any_text_survives_any_block_size(monkeypatch, texts, size):
     assert rows("a.csv", as_csv([["text"], *([text] for text in texts)])) == texts
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_other_fields_may_hold_anything(name):
+    others = [1, {"text": "inner"}, [None], "\ud800", float("nan"), 10**30, None]
+    for count in (3, len(others)):  # the later values are too much for the fast parser
+        lines = [json.dumps({"meta": m, "text": t}) for m, t in zip(others, TEXTS, strict=True)]
+        assert rows(name, "\n".join(lines[:count])) == TEXTS[:count]
+
+
+def test_plain_text_as_people_save_it(monkeypatch):
+    monkeypatch.setattr(text_file, "BLOCK_BYTES", 7)
+    clean = "café\n\nNA\n007\n"
+    for content in ("\ufeff" + clean, clean.replace("\n", "\r\n"), clean.replace("\n", "\r")):
+        path = write("my données/A.TXT", content)
+        assert stream_of(TextFilesDM(path.parent, **BYTES)) == tokens_of([clean])
+    assert rows("a.txt", clean.encode("cp1252"), encoding="cp1252") == [clean]
+
+
 def test_one_column_keeps_unquoted_commas():
     assert rows("a.csv", 'text\nWell, yes; no\n"a, ""b"""\n') == ["Well, yes; no", 'a, "b"']
 
@@ -164,6 +181,7 @@ FAULTS = [
     ("a.json", '[\n"a",\n{"text": oops}]', "line 3: not valid JSON"),
     ("a.json", '["a"]\n["b"]', "line 2: not valid JSON"),
     ("a.json", '[\n"\\ud800"]', "line 2: .* surrogate"),
+    ("a.jsonl", '{"text": "a"}\n{"text": "\\ud800"}', "line 2: .* surrogate"),
     ("a.json", '[\n{"text": 1}]', 'line 2: "text" is of type int'),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
     ("a.parquet", as_parquet(pa.table({"text": [1]})), "of type int64"),
