@@ -88,7 +88,9 @@ def test_a_scheduler_that_is_not_there(config, capsys):
 
 def test_without_dask(config, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "dask[distributed]" in refusal(capsys, "prepare", config, "--scheduler=tcp://127.0.0.1:1")
+    assert "dask[distributed]" in refusal(
+        capsys, "prepare", config, "--scheduler=tcp://127.0.0.1:1"
+    )
 
 
 def test_without_data(capsys):

@@ -25,7 +25,15 @@ from lm_datamodules.sources.formats import (
 
 from support import sentences, stream_of
 
-TEXTS = ["NA", "null", "007", 'a "quote", a; b\tc', "two\n\nlines", "café\u2028\u2029\x85.", " pad "]
+TEXTS = [
+    "NA",
+    "null",
+    "007",
+    'a "quote", a; b\tc',
+    "two\n\nlines",
+    "café\u2028\u2029\x85.",
+    " pad ",
+]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 TABLE = pa.Table.from_pylist(RECORDS)
 BYTES = {"tokenizer": "byte", "chunking": Packed(keep_tail=True), "split": (1, 0), "seq_len": 64}
