@@ -175,6 +175,10 @@ def test_print_config(capsys):
     [
         ("--config=absent.yaml", "absent.yaml"),
         ("--config=broken.yaml", "broken.yaml"),
+        ("--config=empty.yaml", "empty.yaml holds no settings"),
+        ("--data=null", "no data"),
+        ("--model.lr=-1", "learning rate"),
+        ("--trainer.val_check_interval=1000000", "val_check_interval"),
         ("--nonsense=1", "--nonsense"),
         ("--data=WikiDM", "WikiDM"),
         ("--data.seq_length=8", "seq_length"),
@@ -192,6 +196,7 @@ def test_print_config(capsys):
 )
 def test_a_mistake_gives_one_short_message(flag, message, capsys):
     Path("broken.yaml").write_text("data: [unclosed\n")
+    Path("empty.yaml").touch()
     text = refusal(capsys, "fit", write_config(text_files()), flag)
     assert message in text
     assert len(text) < 600

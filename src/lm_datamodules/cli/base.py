@@ -5,6 +5,7 @@ import re
 from argparse import ArgumentError
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import yaml
@@ -49,8 +50,9 @@ class ConfigCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
-        for argument in args:
-            _check_syntax(argument.removeprefix("--config="))
+        for before, argument in pairwise(["", *args]):
+            path = argument.removeprefix("--config=")
+            _check_syntax(path, is_config=before in ("--config", "-c") or path != argument)
         with config_mistakes():
             self.config = parser.parse_args(args)
 
@@ -74,11 +76,13 @@ def require(value: object, name: str, example: str) -> None:
         raise UserError(f"The run has no {name}. Pass --config run.yaml, or {example}.")
 
 
-def _check_syntax(path: str) -> None:
+def _check_syntax(path: str, is_config: bool) -> None:
     """jsonargparse would not say which file is at fault."""
     if path.endswith((".yaml", ".yml")) and os.path.isfile(path):
         try:
             with open(path, "rb") as file:
-                yaml.compose(file, yaml.SafeLoader)
+                content = yaml.compose(file, yaml.SafeLoader)
         except yaml.YAMLError as error:
             raise UserError(f"{path} is not valid YAML: {error}") from error
+        if not isinstance(content, yaml.MappingNode) and is_config:
+            raise UserError(f"{path} holds no settings. Give it keys such as model: and data:.")

@@ -7,6 +7,7 @@ import time
 from argparse import ArgumentError
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 
 from ..errors import UserError
 
@@ -15,6 +16,12 @@ PROGRAM = "lm-datamodules"
 # How long the other ranks leave it to rank 0 to report a mistake, which they have probably all met.
 _GRACE_SECONDS = 10
 _LOST_PEER = re.compile("Connection (closed|reset) by peer")
+# These refuse a setting, such as val_check_interval or ckpt_path, with a plain ValueError.
+_CHECKS_SETTINGS = (
+    "lightning.pytorch.loops.fit_loop",
+    "lightning.pytorch.trainer.connectors.checkpoint_connector",
+    "torch.optim.adam",
+)
 # All that is left of an error in a spawned rank is the text of its traceback.
 _SPAWNED = re.compile(r"^(?:lm_datamodules\.\S+Error|\S+\.MisconfigurationException): (.*)", re.M)
 
@@ -42,6 +49,9 @@ def _message(error: Exception) -> str | None:
     kind = type(error).__name__
     if isinstance(error, UserError | ArgumentError) or kind == "MisconfigurationException":
         return str(error)
+    *_, (raiser, _line) = walk_tb(error.__traceback__)
+    if isinstance(error, ValueError) and raiser.f_globals.get("__name__") in _CHECKS_SETTINGS:
+        return str(error).strip()
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if kind == "ProcessRaisedException" and (found := _SPAWNED.search(str(error))):

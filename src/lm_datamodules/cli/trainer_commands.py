@@ -47,6 +47,8 @@ class TrainerCLI(ConfigCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config[self._command]
         require(config.get("model"), "model", "--model.model EleutherAI/pythia-14m")
+        if config.model.class_path.endswith(".CausalLM"):
+            require(config.get("data"), "data", "--data WikiTextDM")
         # Linked only now, since the target of a link can no longer be given by hand.
         if config.get("data") and _VOCAB_SIZE in config and config[_VOCAB_SIZE] is None:
             parser = self._parser(self._command)
