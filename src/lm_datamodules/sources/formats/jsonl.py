@@ -37,7 +37,7 @@ def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
             column = wanted
         try:
             texts = [row.text or "" for row in _decoder(column).decode_lines(lines)]
-        except (ValueError, RecursionError):
+        except (msgspec.DecodeError, ValueError, RecursionError):
             # msgspec is strict and names no line. Python's own parser settles the block.
             try:
                 texts, column = _read_slowly(file, lines, skipped)
