@@ -247,6 +247,9 @@ def score_in_parallel():
         return [model_losses(model, None)(*batch()) for model in models]
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch cannot shard on a CPU"
+)
 def test_sharded_and_tensor_parallel_heads():
     wanted = reference(network("granite", logits_scaling=3.0), *batch()).float()
     for rank in run_ranks(score_in_parallel, 2):
