@@ -3,11 +3,11 @@
 import re
 import sys
 import types
-from functools import partial
+from functools import partialmethod
 from pathlib import Path
 
-import lightning
 import pytest
+from lightning import Trainer
 
 from support.processes import finish, start
 
@@ -22,7 +22,7 @@ def snippets_of(page):
 def run_snippets(page):
     if page.name == "README.md":
         # Its run is a whole epoch, of which one step will do.
-        lightning.Trainer = partial(lightning.Trainer, fast_dev_run=True)
+        Trainer.__init__ = partialmethod(Trainer.__init__, fast_dev_run=True)
     module = sys.modules["snippets"] = types.ModuleType("snippets")
     for number, code in enumerate(snippets_of(page), 1):
         exec(compile(code, f"{page.name}, snippet {number}", "exec"), vars(module))
