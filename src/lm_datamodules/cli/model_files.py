@@ -3,6 +3,7 @@
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from ..errors import UserError, first_line
+from ..tokenization.adapters import adapter_base
 
 # In the order that `from_pretrained` prefers them.
 _WEIGHTS = (
@@ -11,11 +12,16 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def download_model(name: str) -> None:
     """Put what `from_pretrained(name)` reads in the Hub's cache."""
     try:
+        if (base := adapter_base(name)) is not None:
+            if not any(_optional_file(name, weights) for weights in _ADAPTER_WEIGHTS):
+                raise FileNotFoundError("the adapter has no weights")
+            name = base
         cached_file(name, "config.json")
         _optional_file(name, "generation_config.json")
         for weights in _WEIGHTS:

@@ -1,5 +1,6 @@
 """`lm-datamodules perplexity`: score a model on standard slices or on your own text."""
 
+import math
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -37,6 +38,9 @@ def main(argv: list[str]) -> None:
     print(results)
     if args.json:
         results.save(args.json)
+    if failed := [name for name, result in results.items() if not math.isfinite(result.loss)]:
+        fix = "Pass --dtype float32." if args.dtype != "float32" else "Check its weights."
+        raise UserError(f"{args.model} has no finite perplexity on {', '.join(failed)}. {fix}")
 
 
 def _parser() -> ArgumentParser:

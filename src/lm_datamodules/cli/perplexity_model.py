@@ -1,6 +1,7 @@
 """From the command's MODEL to a network and its tokenizer."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from ..datamodule import LMDataModule
 from ..datamodule.hparams import NOT_SAVED, revive
 from ..errors import MissingFileError, UserError, first_line
 from ..loading.state import DataState
-from ..model.networks import build_network, load_pretrained
+from ..model.networks import build_network
+from ..model.pretrained import load_pretrained
+from ..perplexity.doubts import compare_tokenizers
 from ..tokenization import Tokenizer, load_tokenizer
 from .checkpoints import SHARDED_METADATA, read_checkpoint
 
@@ -49,8 +52,17 @@ class ModelSource:
 
     def tokenizer(self, given: str | None) -> Tokenizer:
         """The one given, or else the one that the model was trained with."""
-        if given is not None:
-            return load_tokenizer(given)
+        if given is None:
+            return self._own_tokenizer()
+        tokenizer = load_tokenizer(given)
+        with suppress(Exception):  # One is often given because the saved one cannot be had.
+            own = self._own_tokenizer()
+            # For any other model the scorer compares, now that the files are on this machine.
+            if self._checkpoint is not None:
+                compare_tokenizers(tokenizer, own, self._name)
+        return tokenizer
+
+    def _own_tokenizer(self) -> Tokenizer:
         try:
             if self._checkpoint is None:
                 return load_tokenizer(self._name)

@@ -17,9 +17,10 @@ from transformers import (
 )
 from transformers import logging as transformers_logging
 
-from ..errors import UserError, first_line
+from ..errors import UserError
 from ..perplexity.models import embedding_size, find_transformer
 from ..reporting import log
+from .pretrained import load_pretrained
 
 
 def build_network(model: object, vocab_size: int | None) -> nn.Module:
@@ -68,20 +69,6 @@ def _grow_embedding(network: nn.Module, vocab_size: int) -> None:
         transformer.resize_token_embeddings(vocab_size)
     finally:
         transformers_logging.set_verbosity(verbosity)
-
-
-def load_pretrained(name: str, dtype: torch.dtype) -> nn.Module:
-    """The network of a Hub name or a folder."""
-    try:
-        network: nn.Module = AutoModelForCausalLM.from_pretrained(
-            os.path.expanduser(name), dtype=dtype, trust_remote_code=False
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f'Could not load model "{name}" ({first_line(error)}). Pass the Hub name or folder '
-            "of a causal language model."
-        ) from error
-    return network
 
 
 def _untrained(config: Any) -> nn.Module:

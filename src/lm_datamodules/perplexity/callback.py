@@ -15,6 +15,7 @@ from ..corpora.mixture import MixtureDM
 from ..errors import UserError, whole_number
 from ..reporting import log
 from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
+from .doubts import saved_at
 from .evaluation import Evaluation, Plan
 from .models import LogitsFn
 from .result import PerplexityResults
@@ -177,6 +178,8 @@ class PerplexityCallback(Callback):
 
     def _run(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, float]:
         device = trainer.strategy.root_device
+        # A model that is trained from scratch starts at chance. For any other, once is enough.
+        is_trained = trainer.state.fn != "fit" or (not self.results and bool(saved_at(pl_module)))
         with evaluating(pl_module, device):
             self.results = self._planned(trainer, pl_module).run(
                 _under_strategy(trainer, model_losses(pl_module, self._logits_fn)),
@@ -184,6 +187,7 @@ class PerplexityCallback(Callback):
                 _share(trainer),
                 max_batches=_dev_batches(trainer),
                 show_progress=trainer.is_global_zero and trainer.progress_bar_callback is not None,
+                is_trained=is_trained,
             )
         return {self._keys[name]: result.perplexity for name, result in self.results.items()}
 

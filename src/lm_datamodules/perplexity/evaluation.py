@@ -10,7 +10,8 @@ import torch
 from ..errors import UserError, check_flags, whole_number
 from ..loading.ranks import tell
 from ..tokenization import Tokenizer
-from .models import Model, check_model, context_length
+from .doubts import check_above_chance, check_finite, check_tokenizer
+from .models import Model, check_model, context_length, embedding_size
 from .result import PerplexityResult, PerplexityResults, Setting
 from .scorer import LossFn, Share, score
 from .slices import SLICES, Slice, SliceLike, as_slice
@@ -23,6 +24,7 @@ class Plan:
 
     cuts: list[tuple[Setting, Cut]]
     batch_size: int
+    vocab_size: int
 
     def run(
         self,
@@ -32,6 +34,7 @@ class Plan:
         *,
         max_batches: int | None = None,
         show_progress: bool = True,
+        is_trained: bool = True,
     ) -> PerplexityResults:
         """Score each slice. The caller puts the model in eval mode."""
         results = PerplexityResults()
@@ -49,7 +52,10 @@ class Plan:
             )
             # Bytes and words are counted for whole pages only.
             scored = whole if len(windows) == len(whole.windows) else Cut(windows)
-            results[setting.name] = PerplexityResult._from_sums(sums, setting, scored)
+            results[setting.name] = result = PerplexityResult._from_sums(sums, setting, scored)
+            check_finite(result)
+            if is_trained:
+                check_above_chance(result, self.vocab_size)
         return results
 
 
@@ -94,11 +100,13 @@ class Evaluation:
     ) -> Plan:
         """Check the model and cut the windows."""
         check_model(model, vocab_size=tokenizer.vocab_size, seq_len=self.seq_len)
+        check_tokenizer(model, tokenizer)
         if self.start_with_bos and tokenizer.bos_id is None:
             raise UserError(
                 f"Tokenizer {tokenizer.name} has no BOS token. Pass start_with_bos=False, or a "
                 "tokenizer that has one."
             )
+        vocab_size = max(tokenizer.vocab_size, embedding_size(model) or 0)
         context = context_length(model) or getattr(datamodule, "seq_len", None)
         cuts = []
         for text in self.slices:
@@ -107,7 +115,7 @@ class Evaluation:
             prepared = protocol.prepare(tokenizer, cache)
             setting = Setting(text.name, prepared.origin, request, tokenizer.name)
             cuts.append((setting, protocol.cut(prepared, tokenizer, request)))
-        return Plan(cuts, self.batch_size)
+        return Plan(cuts, self.batch_size, vocab_size)
 
     def _request(self, protocol: Protocol, tokenizer: Tokenizer, context: int | None) -> Request:
         seq_len = self.seq_len or protocol.default_seq_len(context)

@@ -49,10 +49,14 @@ class TiledLosses:
                 own = self._logits(ids)
             except (RuntimeError, ValueError, AssertionError):
                 return False  # It takes only whole windows. Any other fault will come up again.
-            with self._deferring(head):
-                deferred = self._logits(ids)
-        targets = (positions * (own.shape[-1] - 1) // max(len(positions) - 1, 1))[None]
-        if (losses := _tiled_losses(deferred, targets)) is None:
+            targets = (positions * (own.shape[-1] - 1) // max(len(positions) - 1, 1))[None]
+            try:
+                with self._deferring(head):
+                    deferred = self._logits(ids)
+                losses = _tiled_losses(deferred, targets)
+            except Exception:
+                return False  # The untouched model ran, so it is the stand-in that it cannot take.
+        if losses is None:
             return False
         # Another order of addition moves a logit by a few units in its last place.
         precision = max(torch.finfo(dtype).eps for dtype in (own.dtype, _compute_dtype(head)))

@@ -32,7 +32,8 @@ class Windows:
     def disjoint(cls, tokens: Ints, seq_len: int, bos: int | None = None) -> Self:
         """All whole windows, end to end. With `bos`, each is BOS and `seq_len - 1` new tokens."""
         tokens, stride = _making_room(tokens, seq_len, seq_len, bos)
-        return cls.at(tokens, np.arange(0, len(tokens) - seq_len + 1, stride), seq_len, bos)
+        starts = np.arange(0, len(tokens) - seq_len + 1, stride)
+        return cls.at(tokens, starts, seq_len, bos)._with_one_bos()
 
     @classmethod
     def at(cls, tokens: Ints, starts: Ints, seq_len: int, bos: int | None = None) -> Self:
@@ -48,7 +49,19 @@ class Windows:
         starts = starts[starts < len(tokens) - 1]
         stops = np.minimum(starts + seq_len, len(tokens))
         scored_from = np.where(starts == 0, 1, max(seq_len - stride, 1))
-        return cls(tokens, starts, stops, scored_from, seq_len, bos)
+        return cls(tokens, starts, stops, scored_from, seq_len, bos)._with_one_bos()
+
+    def _with_one_bos(self) -> Self:
+        """Where the text brings a BOS of its own, the window starts there and is shorter."""
+        if self.bos is None:
+            return self
+        others = np.append(np.flatnonzero(self.tokens != self.bos), len(self.tokens))
+        starts = others[np.searchsorted(others, self.starts + 1)] - 1
+        scored_from = np.maximum(self.scored_from - (starts - self.starts), 1)
+        kept = starts + scored_from < self.stops
+        return replace(
+            self, starts=starts[kept], stops=self.stops[kept], scored_from=scored_from[kept]
+        )
 
     def __len__(self) -> int:
         return len(self.starts)

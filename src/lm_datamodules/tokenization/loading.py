@@ -3,12 +3,14 @@
 import copy
 import os
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import tokenizers
 
 from ..errors import MissingFileError, UserError, first_line
+from .adapters import adapter_base, model_file
 from .base import Tokenizer
 from .characters import ByteTokenizer
 from .json_tokenizer import JsonTokenizer
@@ -53,7 +55,7 @@ def _load(spec: TokenizerLike) -> Tokenizer:
     if isinstance(spec, Tokenizer):
         return copy.copy(spec)
     if isinstance(spec, str | os.PathLike):
-        return _from_name(os.fspath(spec))
+        return _from_name_or_base(os.fspath(spec))
     if isinstance(spec, tokenizers.Tokenizer):
         return _from_backend("tokenizer", spec, spec.encode_special_tokens)
     if isinstance(spec, Mapping) and "spec" in spec:
@@ -64,6 +66,22 @@ def _load(spec: TokenizerLike) -> Tokenizer:
         f"tokenizer= got a {type(spec).__name__}. Pass a Hub name, a folder, a tokenizer.json, "
         'a Transformers or `tokenizers` tokenizer, "char" or "byte".'
     )
+
+
+def _from_name_or_base(name: str) -> Tokenizer:
+    """An adapter that was saved with no tokenizer takes its base model's."""
+    try:
+        return _from_name(name)
+    except UserError as error:
+        is_model = name != "char" and not isinstance(error, MissingFileError)
+        if not is_model or (base := adapter_base(name)) is None:
+            raise
+        if any(model_file(name, file) for file in ("tokenizer_config.json", "tokenizer.json")):
+            raise  # Its own is damaged, and may differ from the base model's.
+    try:
+        return _from_name(base)
+    except UserError as error:
+        raise UserError(f'{name} is an adapter for "{base}". {error}') from None
 
 
 def _from_name(name: str) -> Tokenizer:
@@ -121,6 +139,11 @@ def _from_backend(name: str, backend: Any, split_special_tokens: bool) -> Tokeni
 def _from_transformers(name: str, original: Any) -> Tokenizer:
     from transformers import PreTrainedTokenizerFast
 
+    if _is_hollow(original):
+        raise UserError(
+            f"The tokenizer {name} has an empty vocabulary, as when a model is saved without its "
+            "tokenizer. Pass the one that the model was trained with, or save it in that folder."
+        )
     encodes_in_rust = isinstance(original, PreTrainedTokenizerFast) and all(
         getattr(type(original), method, None) is getattr(PreTrainedTokenizerFast, method, None)
         for method in ("__call__", "_encode_plus", "_batch_encode_plus")
@@ -134,6 +157,19 @@ def _from_transformers(name: str, original: Any) -> Tokenizer:
         if (id_ := getattr(original, f"{role}_token_id")) is not None:
             setattr(tokenizer, f"{role}_id", id_)
     return tokenizer
+
+
+def _is_hollow(original: Any) -> bool:
+    """Finding no vocabulary file, Transformers makes a tokenizer of little but markers."""
+    added = {token.content for token in original.added_tokens_decoder.values()}
+    special = set(original.all_special_tokens)
+    # Added tokens count if they are words: a small alphabet may be made of nothing else.
+    ordinary = (
+        token
+        for token in original.get_vocab()
+        if token not in special and (token not in added or token.isalnum())
+    )
+    return len(list(islice(ordinary, 2))) < 2
 
 
 def _note_surroundings(tokenizer: Tokenizer, with_specials: list[int], *text: int) -> None:
