@@ -74,7 +74,10 @@ def lock_for(target: Path) -> BaseFileLock:
 
 @contextmanager
 def build_lock(target: Path) -> Iterator[None]:
-    """Be the only process that builds `target`. The system frees the lock of one that dies."""
+    """Wait for any process that is building `target`. The system frees the lock of one that dies.
+
+    It only saves work. On some file systems it does not reach other nodes, or does not exist.
+    """
     lock = lock_for(target)
     try:
         make_cache_folder(target.parent)
@@ -83,6 +86,9 @@ def build_lock(target: Path) -> Iterator[None]:
         except Timeout:
             log.info("Waiting for another process that is building %s", target)
             lock.acquire()
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
     except OSError as error:
         raise UserError(
             f"This data is not in the cache yet, and {target.parent} cannot be written to "

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import time
 from argparse import ArgumentError
@@ -31,6 +32,9 @@ def reported_plainly() -> Iterator[None]:
     """Exit with status 1 and no traceback if the block fails in a way that the user can fix."""
     try:
         yield
+    except KeyboardInterrupt:
+        print(f"{PROGRAM}: interrupted. Finished work is kept in the cache.", file=sys.stderr)
+        raise SystemExit(128 + signal.SIGINT) from None
     except Exception as error:
         if (message := _message(error)) is None:
             raise

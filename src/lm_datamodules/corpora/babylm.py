@@ -14,6 +14,7 @@ from ..sources.files import FileSource
 from ..sources.formats import TextOptions
 from ..sources.hub import HubSource, Repository
 from ..sources.paths import PathsLike, find_files
+from ..store import TokenStore
 
 _ENDINGS = {"train": "train", "val": "dev", "test": "test"}
 
@@ -70,6 +71,14 @@ class BabyLMDM(LMDataModule):
                     f"{names}). Check use_only=, and the path or repository."
                 )
         return [path for path in paths if any(part.lower() in path.name.lower() for part in wanted)]
+
+    def _bias_of_first(self, split: str, kept: TokenStore) -> str:
+        source = self._sources[self._shares()[split].origin]
+        assert isinstance(source, FileSource | HubSource)
+        files = len(source.paths if isinstance(source, FileSource) else source.files)
+        if kept.documents == files:
+            return ""
+        return f"BabyLM is ordered by source, so they cover {kept.documents} of its {files} files."
 
     def _default_split_by(self) -> str:
         return "position"

@@ -52,13 +52,15 @@ class Options(LightningDataModule):
         pad_token: Replaces the tokenizer's. Without one, EOS pads.
         split: For a source with no validation split: the shares of train, validation and perhaps
             test, such as (0.9, 0.1), which is the default, or "0.8-0.1-0.1".
-        split_seed: Of the hash that assigns documents to splits.
+        split_seed: Of the hash that assigns documents to splits, and of `limit_by="sample"`.
         split_by: "document" assigns each by a hash of its text, and "position" cuts the tokens.
             By default, "position" for plain text and token files, and "document" for the rest.
         max_train_tokens: Stop reading, and downloading, the training text there. A split by
             position still tokenizes everything once, to find where validation starts.
         max_eval_tokens: The same for validation and test. By default 10 million for a split that
             is held out by document and for C4, and no limit for any other.
+        limit_by: What those limits keep: the "first" tokens, or a "sample" of the whole split,
+            drawn by `split_seed`. For a sample, all of the split is downloaded and tokenized once.
         max_eval_samples: Evaluate on a seeded sample of this many rows.
         skip_steps: Pairs (first, stop). Step `first` takes the rows that step `stop` would have.
         on_data_change: What to do with a checkpoint of other data: "error", or "restart" the data.
@@ -85,6 +87,7 @@ class Options(LightningDataModule):
     split_by: Literal["document", "position"] | None = None
     max_train_tokens: Count | None = None
     max_eval_tokens: Count | None = None
+    limit_by: Literal["first", "sample"] = "first"
     max_eval_samples: Count | None = None
     skip_steps: Sequence[tuple[int, int]] = ()
     on_data_change: Literal["error", "restart"] = "error"
@@ -117,6 +120,7 @@ class Options(LightningDataModule):
                 raise UserError(f"{name}={value!r} is not valid. Pass a string.")
         check_choice("batch_format", self.batch_format, FORMATS)
         check_choice("on_data_change", self.on_data_change, ("error", "restart"))
+        check_choice("limit_by", self.limit_by, ("first", "sample"))
         if self.split_by is not None:
             check_choice("split_by", self.split_by, ("document", "position"))
         if self.split is not None:

@@ -1,5 +1,6 @@
 """LMDataModule: from a corpus's text to its rows."""
 
+import logging
 import os
 from collections.abc import Collection, Iterable
 from concurrent.futures import Executor
@@ -11,12 +12,13 @@ from ..cache import cache_root
 from ..chunking import Chunking, Layout, Packed
 from ..errors import UserError
 from ..loading.dataset import ChunkedDataset
+from ..loading.ranks import tell
 from ..sources.alphabet import alphabet_of
 from ..sources.base import Source
 from ..sources.held_out import HashedShare
 from ..sources.iterables import IterableSource
-from ..store import Recipe, TokenStore, prepare_store
-from ..tokenization import Tokenizer, load_tokenizer
+from ..store import Recipe, TokenStore, load_shared_tokenizer, prepare_store, sample_of
+from ..tokenization import Tokenizer
 from ..tokenization.characters import CharTokenizer
 from ..tokenization.loading import snapshot
 from .hooks import RowsDataModule
@@ -86,7 +88,8 @@ class LMDataModule(RowsDataModule):
             )
             alphabet = alphabet_of(list(self._sources.values()), self._cache)
             spec = CharTokenizer(alphabet, with_marker=bool(needs_marker))
-        return load_tokenizer(spec, self.bos_token, self.eos_token, self.pad_token)
+        tokens = self.bos_token, self.eos_token, self.pad_token
+        return load_shared_tokenizer(spec, self._cache, *tokens)
 
     @cached_property
     def _sources(self) -> dict[str, Source]:
@@ -149,23 +152,39 @@ class LMDataModule(RowsDataModule):
         limit = self.max_train_tokens
         if split != "train":
             limit = self.max_eval_tokens or self._default_eval_tokens(share)
+        is_sampled = self.limit_by == "sample"
         if self._is_cut_by_position(share):
             whole = self._tokens(Share(share.origin), None, executor)
             store = whole.view(*share.bounds(len(whole)))
         else:
-            store = self._tokens(share, limit, executor)
-        if limit is not None and len(store) > limit:
+            store = self._tokens(share, None if is_sampled else limit, executor)
+        if limit is not None and is_sampled and len(store) > limit:
+            self._say_once(f"{split}: a sample from all {len(store):,} tokens.")
+            store = sample_of(store, limit, self.split_seed)
+        elif limit is not None and not is_sampled and len(store) >= limit:
             store = store.view(0, limit)
-        if split != "train" and len(store) == limit:
-            self._say_once(
-                f"{split}: only the first {limit:,} tokens. Set max_eval_tokens for more."
-            )
+            self._say_only_first(split, store)
         if not len(store) and (split == "train" or share.is_whole):
             raise UserError(
                 f"There is no {split} text in {store.label}. Check that it is not empty, and that "
                 "text_column= and split= are right."
             )
         return store
+
+    def _say_only_first(self, split: str, kept: TokenStore) -> None:
+        bias = self._bias_of_first(split, kept)
+        message = (
+            f"{split}: only the first {len(kept):,} tokens. {bias and bias + ' '}Set "
+            f"max_{'train' if split == 'train' else 'eval'}_tokens for more, or "
+            'limit_by="sample" to draw them from the whole split.'
+        )
+        if message not in self._said:
+            self._said.add(message)
+            tell(f"{type(self).__name__} {message}", logging.WARNING if bias else logging.INFO)
+
+    def _bias_of_first(self, split: str, kept: TokenStore) -> str:
+        """For a corpus that is ordered by source: a sentence on what its first tokens leave out."""
+        return ""
 
     def _tokens(self, share: Share, limit: int | None, executor: Executor | None) -> TokenStore:
         """All the documents of `share`, up to `limit` tokens."""

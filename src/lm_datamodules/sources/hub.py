@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..cache import digest_of, make_cache_folder, read_json, write_json
 from ..errors import MissingFileError, UserError, first_line
+from ..reporting import log, printable
+from .asking import PATIENCE, once_per_job, patiently
 from .base import Block, CutPoints, Part, Source
 from .builders import is_plain_files
 from .files import estimate_text_bytes
@@ -18,7 +20,12 @@ from .formats import TextFile, TextOptions, read_file
 from .hf_datasets import streamed_texts
 from .paths import file_identity, find_files
 
+T = TypeVar("T")
+
 _LISTING_FORMAT = 1
+_COMMITS_REMEMBERED = 100
+# In seconds: how long to wait out a rate limit when there is an earlier answer to go on with.
+_BRIEF_PATIENCE = 2.0
 
 
 class RepoFile(NamedTuple):
@@ -37,6 +44,10 @@ class Repository:
     # The argument that named it, for errors.
     argument: str = "repo"
 
+    def __post_init__(self) -> None:
+        # Once anything has been listed, all else must come from the same commit.
+        self._is_settled = False
+
     def source(
         self, split: str, config: str | None = None, text_column: str = "text"
     ) -> "HubSource":
@@ -52,20 +63,18 @@ class Repository:
 
     def splits(self, config: str | None = None) -> dict[str, list[RepoFile]]:
         """The files of each split, as `datasets` assigns them."""
-        return self._listing(f"config {config}", lambda: self._resolve_splits(config))
+        return self._listing(f"config {config}", partial(self._resolve_splits, config))
 
     def is_plain_files(self, config: str | None = None) -> bool:
         """Whether our readers give the rows that `datasets` would, from the files alone."""
-        path = self._record(self.commit, f"settings of {config}")
-        if (known := read_json(path)) is None:
-            with self._explained():
-                _keep(path, known := {"is_plain": is_plain_files(self._builder(config))})
-        return bool(known["is_plain"])
+        return bool(
+            self._known(f"settings of {config}", partial(self._settings, config))["is_plain"]
+        )
 
     def stream(self, split: str, config: str | None, column: str, label: str) -> Iterator[object]:
         """A column as `datasets` reads it, for a split that is not plain files."""
         with self._explained():
-            rows = self._builder(config).as_streaming_dataset(split)
+            rows = patiently(partial(self._builder, config)).as_streaming_dataset(split)
             yield from streamed_texts(rows, column, label)
 
     def files(self) -> list[RepoFile]:
@@ -81,8 +90,8 @@ class Repository:
             return self._folder / name
         from huggingface_hub import hf_hub_download
 
-        with self._explained():
-            return Path(hf_hub_download(self.repo, name, repo_type="dataset", revision=self.commit))
+        download = partial(hf_hub_download, repo_type="dataset", revision=self.commit)
+        return Path(self._ask(lambda: download(self.repo, name)))
 
     @cached_property
     def commit(self) -> str:
@@ -91,22 +100,13 @@ class Repository:
             return digest_of([file_identity(self._folder / name) for name in self._list_all()])
         if re.fullmatch("[0-9a-f]{40}", self.revision or ""):
             return str(self.revision)
-        from huggingface_hub import HfApi
-
-        path = self._record("revision", self.revision)
-        known = read_json(path)
-        try:
-            with self._explained():
-                info = HfApi().dataset_info(
-                    self.repo, revision=self.revision, expand=["sha"], timeout=10
-                )
-        except UserError:
-            if known is None:
-                raise
-            return str(known["commit"])
-        if known is None or known["commit"] != info.sha:
-            _keep(path, {"commit": info.sha})
-        return str(info.sha)
+        seen = self._commits_seen()
+        question = [self.repo, "revision", self.revision]
+        commit = str(once_per_job(question, partial(self._latest_commit, seen), self.cache))
+        if seen[:1] != [commit]:
+            earlier = [other for other in seen if other != commit][:_COMMITS_REMEMBERED]
+            _keep(self._record("revision", self.revision), {"commit": commit, "earlier": earlier})
+        return commit
 
     @property
     def is_local(self) -> bool:
@@ -116,7 +116,8 @@ class Repository:
     def _folder(self) -> Path | None:
         path = Path(self.repo).expanduser().absolute()
         if path.is_dir():
-            return path
+            # Links are otherwise left in, since the path is part of the tokens' key.
+            return path.resolve() if ".." in path.parts else path
         if self.repo.startswith((".", "/", "~")):
             raise MissingFileError(
                 f"{self.argument}={self.repo!r}: no such folder. Pass a Hub name, or a folder "
@@ -127,15 +128,64 @@ class Repository:
     def _record(self, *key: object) -> Path:
         return self.cache / "listings" / f"{digest_of([self.repo, *key])}.json"
 
+    def _commits_seen(self) -> list[str]:
+        """What `revision` has pointed to, the latest first."""
+        known = None if self._folder else read_json(self._record("revision", self.revision))
+        return [known["commit"], *known.get("earlier", [])] if known else []
+
+    def _latest_commit(self, seen: list[str]) -> str:
+        from huggingface_hub import HfApi, is_offline_mode
+
+        ask = partial(HfApi().dataset_info, revision=self.revision, expand=["sha"], timeout=10)
+        try:
+            return str(self._ask(lambda: ask(self.repo), _BRIEF_PATIENCE if seen else PATIENCE).sha)
+        except UserError as error:
+            if not seen:
+                raise
+            if not is_offline_mode():
+                self._warn_of_older(seen[0], error)
+            return seen[0]
+
+    def _known(self, what: str, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A fact about this commit or, if it cannot be had, the last commit that it is known of."""
+        if (known := self._kept(self.commit, what)) is None:
+            seen = [] if self._is_settled else self._commits_seen()
+            older = next(((c, kept) for c in seen if (kept := self._kept(c, what))), None)
+            ask = partial(self._ask, find, _BRIEF_PATIENCE if older else PATIENCE)
+            question = [self.repo, self.commit, what]
+            try:
+                known = ask() if self._folder else once_per_job(question, ask, self.cache)
+                _keep(self._record(self.commit, what), known)
+            except UserError as error:
+                if older is None:
+                    raise
+                self.commit, known = older
+                self._warn_of_older(self.commit, error)
+        self._is_settled = True
+        return known
+
+    def _kept(self, commit: str, what: str) -> dict[str, Any] | None:
+        known: dict[str, Any] | None = read_json(self._record(commit, what))
+        # Version 0.1 listed the files of a copy behind a link without their names.
+        groups = (known or {}).get("files", {}).values()
+        return known if all(name for files in groups for name, *_ in files) else None
+
+    def _warn_of_older(self, commit: str, error: UserError) -> None:
+        reason = printable(first_line(error.__cause__ or error))
+        message = "Using %s at commit %s, which may not be its latest (%s)."
+        log.warning(message, self.repo, commit, reason)
+
     def _listing(
         self, what: str, list_names: Callable[[], dict[str, list[str]]]
     ) -> dict[str, list[RepoFile]]:
-        path = self._record(self.commit, what)
-        if (known := read_json(path)) is None:
-            with self._explained():
-                groups = {key: self._describe(names) for key, names in list_names().items()}
-            _keep(path, known := {"files": groups})
-        return {key: [RepoFile(*file) for file in files] for key, files in known["files"].items()}
+        def find() -> dict[str, Any]:
+            return {"files": {key: self._describe(names) for key, names in list_names().items()}}
+
+        groups = self._known(what, find)["files"]
+        return {key: [RepoFile(*file) for file in files] for key, files in groups.items()}
+
+    def _settings(self, config: str | None) -> dict[str, Any]:
+        return {"is_plain": is_plain_files(self._builder(config))}
 
     def _list_all(self) -> list[str]:
         if self._folder:
@@ -150,7 +200,7 @@ class Repository:
 
         try:
             if self._folder:
-                return datasets.load_dataset_builder(os.fspath(self._folder), config)
+                return datasets.load_dataset_builder(os.fspath(self._folder.resolve()), config)
             return datasets.load_dataset_builder(self.repo, config, revision=self.commit)
         except ValueError as error:
             if not (known := re.search(r"Available.*|available configs.*", str(error))):
@@ -162,7 +212,10 @@ class Repository:
 
     def _resolve_splits(self, config: str | None) -> dict[str, list[str]]:
         builder = self._builder(config)
-        root = self._folder.as_posix() if self._folder else f"@{self.commit}"
+        # Kept with the listing, so that no commit is left with one and not the other.
+        settings = {"is_plain": is_plain_files(builder)}
+        _keep(self._record(self.commit, f"settings of {config}"), settings)
+        root = self._folder.resolve().as_posix() if self._folder else f"@{self.commit}"
         return {
             str(split): [url.partition(f"{root}/")[2] for url in urls]
             for split, urls in builder.config.data_files.items()
@@ -185,6 +238,10 @@ class Repository:
             found |= {info.path: info for info in infos}
         return [RepoFile(name, found[name].size, found[name].blob_id) for name in names]
 
+    def _ask(self, request: Callable[[], T], patience: float = PATIENCE) -> T:
+        with self._explained():
+            return patiently(request, patience)
+
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -192,11 +249,12 @@ class Repository:
         except UserError:
             raise
         except Exception as error:  # the HTTP client's errors share no other base
+            before = [f' Its commit before was revision="{c}".' for c in self._commits_seen()[1:2]]
             raise UserError(
                 f"Could not get the dataset {self.repo} ({first_line(error)}). Check the network, "
                 "and log in with `hf auth login` if it is gated. If it has moved, pass "
                 f"{self.argument}= or revision=. To read a local copy, pass "
-                f'{self.argument}="/path/to/folder".'
+                f'{self.argument}="/path/to/folder".{"".join(before)}'
             ) from error
 
 

@@ -2,6 +2,8 @@
 
 from .builder import prepare_store
 from .recipe import Recipe
+from .sample import sample_of
+from .shared_tokenizer import load_shared_tokenizer
 from .token_store import TokenStore
 
-__all__ = ["Recipe", "TokenStore", "prepare_store"]
+__all__ = ["Recipe", "TokenStore", "load_shared_tokenizer", "prepare_store", "sample_of"]

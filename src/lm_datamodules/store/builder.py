@@ -6,11 +6,10 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
-from ..cache import build_lock, read_json
+from ..cache import build_lock
 from ..errors import UserError
 from ..reporting import log, progress_bar
 from .disk import announce_and_check_disk
@@ -19,6 +18,7 @@ from .recipe import Encoding, Recipe
 from .shared_encoding import share_encoding, unshared_cache
 from .task import ShardTask
 from .token_store import TokenStore
+from .workspace import Workspace
 
 
 def prepare_store(recipe: Recipe, cache: Path, executor: Executor | None = None) -> TokenStore:
@@ -29,10 +29,17 @@ def prepare_store(recipe: Recipe, cache: Path, executor: Executor | None = None)
     manifest = Manifest.read(folder)
     if manifest is None or not manifest.is_intact(folder):
         with build_lock(folder):
-            manifest = Manifest.read(folder)
-            if manifest is None or not manifest.is_intact(folder):
-                manifest = _Build(recipe, folder, executor, damaged=manifest).run(cache)
+            manifest = _whole(folder) or _Build(recipe, folder, executor, manifest).run(cache)
     return manifest.open(folder)
+
+
+def _whole(folder: Path) -> Manifest | None:
+    """The manifest, if another builder has finished the store."""
+    # Listed first, since a network file system may remember that a name was missing.
+    with suppress(OSError):
+        os.listdir(folder)
+    manifest = Manifest.read(folder)
+    return manifest if manifest and manifest.is_intact(folder) else None
 
 
 def _build_for_this_run(recipe: Recipe) -> TokenStore:
@@ -56,7 +63,10 @@ def _remove_if_made_here(folder: Path, maker: int) -> None:
 
 
 class _Build:
-    """Tasks write into a work folder. Their shards move up, and the manifest is written last."""
+    """Tasks write into a work folder. Their shards move up, and the manifest is written last.
+
+    The lock only saves work: builders that run at once each move up the same bytes.
+    """
 
     def __init__(
         self,
@@ -67,7 +77,8 @@ class _Build:
     ) -> None:
         self._recipe = recipe
         self._folder = folder
-        self._work = folder / "work"
+        self._workspace = Workspace(folder)
+        self._work = self._workspace.path
         self._executor = executor
         self._encoding: Encoding | Path = recipe.encoding
         self._dtype = recipe.encoding.dtype.str
@@ -78,29 +89,41 @@ class _Build:
             log.warning("The cache %s is damaged. Rebuilding what is missing.", folder)
 
     def run(self, cache: Path | None) -> Manifest:
-        recipe = self._recipe
         try:
-            self._work.mkdir(parents=True, exist_ok=True)
-            for draft in self._work.glob("*.tmp"):
-                draft.unlink()
-            if self._executor:
-                self._encoding = share_encoding(recipe.encoding, self._work)
-            records = self._run_tasks()
-            if cache is not None and recipe.folder(cache) != self._folder:
-                shutil.rmtree(self._folder)
-                raise UserError(
-                    f"{recipe.source.label} changed while it was being read. Let whatever writes "
-                    "it finish, then run again."
-                )
-            self._move_up(records)
-            manifest = Manifest(
-                FORMAT_VERSION, recipe.source.label, recipe.tokenizer.name, self._dtype, records
-            )
-            manifest.write(self._folder)
+            manifest = self._build(cache)
+        except Exception as error:
+            # The first builder to finish clears the work of all.
+            if (theirs := _whole(self._folder)) is None:
+                if isinstance(error, FileNotFoundError) and not self._work.exists():
+                    raise unshared_cache(self._work) from error
+                raise
+            manifest = theirs
         finally:
             for future, _ in self._running.values():
                 future.cancel()
-        shutil.rmtree(self._work, ignore_errors=True)
+        self._workspace.clear_all()
+        return manifest
+
+    def _build(self, cache: Path | None) -> Manifest:
+        recipe = self._recipe
+        self._workspace.open()
+        if self._executor:
+            self._encoding = share_encoding(recipe.encoding, self._work)
+        records = self._run_tasks()
+        if cache is not None and recipe.folder(cache) != self._folder:
+            self._workspace.discard()
+            raise UserError(
+                f"{recipe.source.label} changed while it was being read. Let whatever writes "
+                "it finish, then run again."
+            )
+        # Shards that another node is already reading are better not replaced.
+        if theirs := _whole(self._folder):
+            return theirs
+        self._move_up(records)
+        manifest = Manifest(
+            FORMAT_VERSION, recipe.source.label, recipe.tokenizer.name, self._dtype, records
+        )
+        manifest.write(self._folder)
         return manifest
 
     def _move_up(self, records: list[ShardRecord]) -> None:
@@ -146,11 +169,9 @@ class _Build:
     def _found(self, index: int) -> ShardRecord | None:
         """What an earlier, interrupted or damaged build left of this task."""
         name = _shard_name(index)
-        note = read_json((self._work / name).with_suffix(".json"))
-        record = msgspec.convert(note, ShardRecord) if note else self._earlier.get(name)
-        if record and note and record.is_intact(self._work, self._dtype):
+        if record := self._workspace.adopt(name, self._dtype):
             return record
-        (self._work / name).unlink(missing_ok=True)
+        record = self._earlier.get(name)
         return record if record and record.is_intact(self._folder, self._dtype) else None
 
     def _submit_from(

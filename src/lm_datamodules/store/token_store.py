@@ -3,6 +3,7 @@
 import copy
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cache import digest_of
 from ..errors import UserError
 from .advice import expect_random_reads
 from .shard import Shard
@@ -68,6 +70,20 @@ class TokenStore:
         view._length = stop - start
         return view
 
+    def select(self, spans: list[tuple[int, int]]) -> "TokenStore":
+        """These `[start, stop)` spans as a store, read in place. Each ends a document."""
+        shards = []
+        for start, stop in spans:
+            while start < stop:
+                index = bisect_right(self._bounds, start) - 1
+                base, until = self._bounds[index], min(stop, self._bounds[index + 1])
+                shards.append(self._part_of(index, start - base, until - base, until == stop))
+                start = until
+        checksum = digest_of([self.fingerprint, spans])
+        chosen = TokenStore(shards, self.label, checksum, vocab_size=self._vocab_size)
+        chosen.index_files = self.index_files
+        return chosen
+
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
         length = min(stop, self._length) - start
         return self.gather([start], [length]) if length > 0 else np.empty(0, np.int64)
@@ -110,6 +126,22 @@ class TokenStore:
         if last < self._length:
             yield np.array([self._length])
 
+    def document_at(self, position: int) -> tuple[int, int]:
+        """Where the document that holds `position` starts and stops."""
+        bounds, start, stop = self._bounds, 0, self._length
+        here = bisect_right(bounds, position) - 1
+        for index in range(here, -1, -1):
+            if at := bisect_right(ends := self._ends[index], position - bounds[index]):
+                start = max(start, bounds[index] + ends[at - 1])
+                break
+        for index in range(here, len(self.shards)):
+            if (at := bisect_right(ends := self._ends[index], position - bounds[index])) < len(
+                ends
+            ):
+                stop = min(stop, bounds[index] + ends[at])
+                break
+        return start, stop
+
     def documents_before(self, position: int) -> int:
         """How many documents end at or before `position`: the number of the one that holds it."""
         return self._ends_up_to(position) - self._ends_up_to(0)
@@ -123,6 +155,17 @@ class TokenStore:
 
     def shard_at(self, position: int) -> Shard:
         return self.shards[bisect_right(self._bounds, position) - 1]
+
+    def _part_of(self, index: int, start: int, stop: int, closes: bool) -> Shard:
+        """It shares this store's maps."""
+        tokens = partial(_slice_of, self._tokens, index, start, stop)
+        mask = partial(_slice_of, self._masks, index, start, stop) if self.has_loss_mask else None
+        ends, documents = None, None
+        if self.has_documents:
+            first, last = (bisect_right(self._ends[index], at) for at in (start, stop - closes))
+            ends = partial(_ends_within, self._ends, index, start, stop, closes)
+            documents = last - first + closes
+        return Shard(self.shards[index].name, stop - start, tokens, ends, documents, mask)
 
     def _ends_up_to(self, position: int) -> int:
         index = min(bisect_right(self._bounds, position), len(self.shards)) - 1
@@ -173,6 +216,16 @@ class _Mapped(dict[int, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Mapped, (self._shards, self._load)
+
+
+def _slice_of(arrays: _Mapped, index: int, start: int, stop: int) -> NDArray[Any]:
+    return np.asarray(arrays[index][start:stop])
+
+
+def _ends_within(ends: _Mapped, index: int, start: int, stop: int, closes: bool) -> NDArray[Any]:
+    first, last = (bisect_right(ends[index], at) for at in (start, stop - closes))
+    inner = _slice_of(ends, index, first, last)
+    return (np.append(inner, stop) if closes else inner) - start
 
 
 def _tokens_of(shard: Shard) -> NDArray[Any]:
