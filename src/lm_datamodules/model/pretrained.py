@@ -33,16 +33,15 @@ def load_pretrained(name: str, dtype: torch.dtype) -> nn.Module:
     if os.path.exists(os.path.join(path, "config.json")):
         return _load_whole(name, dtype)  # The base model is in the folder too.
     # In one call, Transformers would report on the adapter's weights alone.
-    network = _load_whole(base, dtype, f'"{base}", the base model of "{name}",')
+    network: Any = _load_whole(base, dtype, f'"{base}", the base model of "{name}",')
     with _explained(f'the adapter "{name}"', f'Check that it is whole, and made for "{base}".'):
         report = network.load_adapter(path, is_trainable=True)
-    if report is not None:
-        _check_weights(f'The adapter "{name}"', network, report.to_dict(), is_adapter=True)
+    _check_weights(f'The adapter "{name}"', network, vars(report), is_adapter=True)
     adapted: nn.Module = network.eval()
     return adapted
 
 
-def _load_whole(name: str, dtype: torch.dtype, label: str | None = None) -> Any:
+def _load_whole(name: str, dtype: torch.dtype, label: str | None = None) -> nn.Module:
     label = label or f'"{name}"'
     with _explained(f"model {label}", "Pass the Hub name or folder of a causal language model."):
         network, report = AutoModelForCausalLM.from_pretrained(
@@ -53,7 +52,8 @@ def _load_whole(name: str, dtype: torch.dtype, label: str | None = None) -> Any:
             ignore_mismatched_sizes=True,  # They are refused below, by name.
         )
     _check_weights(f"Model {label}", network, report)
-    return network
+    whole: nn.Module = network
+    return whole
 
 
 @contextmanager
