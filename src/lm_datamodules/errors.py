@@ -3,9 +3,14 @@
 from collections.abc import Collection
 from numbers import Integral
 
+from .terminal import printable_lines
+
 
 class UserError(ValueError):
     """Bad input. The message names the file or argument, and the fix."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 class MissingFileError(UserError, FileNotFoundError):

@@ -6,6 +6,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from .terminal import printable as printable
+from .terminal import printable_lines
+
 
 class _Console(logging.Handler):
     """Prints unless the application has set up logging of its own."""
@@ -15,7 +18,13 @@ class _Console(logging.Handler):
             tqdm.write(record.getMessage(), file=sys.stderr)
 
 
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable_lines(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("lm_datamodules")
+log.addFilter(_make_printable)
 log.addHandler(_Console())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
@@ -24,7 +33,7 @@ if log.level == logging.NOTSET:
 def progress_bar(description: str, total: float | None, unit: str) -> "tqdm[Any]":
     """A bar that appears only once the work has taken a while."""
     return tqdm(
-        desc=description,
+        desc=printable(description),
         total=total,
         unit=unit,
         unit_scale=True,
@@ -37,11 +46,6 @@ def progress_bar(description: str, total: float | None, unit: str) -> "tqdm[Any]
 
 def format_bytes(count: float) -> str:
     return tqdm.format_sizeof(count, "B")
-
-
-def printable(text: str) -> str:
-    """`text` with control codes spelled out, so that none takes effect in a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,7 +12,7 @@ from ..chunking import Chunking, PerDocument
 from ..datamodule import LMDataModule
 from ..datamodule.signature import generated_init
 from ..datamodule.splits import Share, match_splits
-from ..errors import UserError
+from ..errors import UserError, check_flags
 from ..loading.loaders import predict_loader
 from ..loading.prompt_batches import PromptBatches
 from ..loading.samplers import PredictSampler
@@ -41,6 +41,8 @@ class PromptDM(LMDataModule):
         prompt_column: The field that holds the prompt.
         target_column: The field that holds the target. None if there are only prompts.
         encoding: Of the files, as Python names it.
+        quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
+            fields. By default they enclose fields, and a file that leaves doubt is reported.
     """
 
     data: Any
@@ -50,6 +52,12 @@ class PromptDM(LMDataModule):
     prompt_column: str = "prompt"
     target_column: str | None = "target"
     encoding: str = "utf-8"
+    quoting: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.quoting is not None:
+            check_flags(self, "quoting")
+        super().__post_init__()
 
     def predict_dataloader(self) -> DataLoader[Any]:
         """`{"inputs": ..., "targets": [strings]}` for each record to predict.
@@ -84,7 +92,9 @@ class PromptDM(LMDataModule):
         columns = [self.prompt_column, *filter(None, [self.target_column])]
         records = {}
         for split, data in given.items():
-            records[split] = load_records(data, arguments[split], columns, self.encoding)
+            records[split] = load_records(
+                data, arguments[split], columns, self.encoding, self.quoting, self._say_once
+            )
             if not records[split]:
                 raise UserError(f"{arguments[split]}= holds no records. Pass at least one prompt.")
         return records

@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import KW_ONLY
+from itertools import islice
 from pathlib import Path
 
 from ..datamodule import LMDataModule
 from ..datamodule.signature import generated_init
-from ..errors import UserError
+from ..errors import UserError, check_flags
 from ..reporting import counted, printable
 from ..sources.base import Source
+from ..sources.file_checks import check_separator, doubts_about
 from ..sources.files import FileSource
-from ..sources.formats import TextOptions, format_of, format_suffix, has_rows, is_text_file
+from ..sources.formats import TextOptions, holds_rows, is_packed_text, is_text_file
+from ..sources.formats.compression import suffixes_of
 from ..sources.paths import PathsLike, find_split_files
 
 _HELD_OUT = re.compile(r"(.*[\W_])?(val|valid|validation|dev|test)[\W_]", re.IGNORECASE)
@@ -18,7 +21,7 @@ _HELD_OUT = re.compile(r"(.*[\W_])?(val|valid|validation|dev|test)[\W_]", re.IGN
 
 @generated_init()
 class TextFilesDM(LMDataModule):
-    """Local files of text, Markdown, JSONL, JSON, CSV, TSV, Parquet or Arrow, perhaps compressed.
+    """Local files of text, Markdown, JSONL, JSON, CSV, TSV, Parquet or Arrow, or archives of them.
 
     Args:
         path: A file, a folder, a glob or a list of them.
@@ -27,6 +30,8 @@ class TextFilesDM(LMDataModule):
         text_column: The field or column that holds a document's text.
         separator: What stands between documents in plain text. By default, a file is one document.
         encoding: Of the files, as Python names it.
+        quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
+            fields. By default they enclose fields, and a file that leaves doubt is reported.
     """
 
     path: PathsLike
@@ -36,6 +41,12 @@ class TextFilesDM(LMDataModule):
     text_column: str = "text"
     separator: str | None = None
     encoding: str = "utf-8"
+    quoting: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.quoting is not None:
+            check_flags(self, "quoting")
+        super().__post_init__()
 
     def _find_sources(self) -> dict[str, Source]:
         options = TextOptions(self.text_column, self.separator, self.encoding)
@@ -46,9 +57,21 @@ class TextFilesDM(LMDataModule):
                 left_out.add(file)
             return is_data
 
-        self._files = find_split_files(self.path, self.val_path, self.test_path, is_wanted)
+        self._files = find_split_files(
+            self.path, self.val_path, self.test_path, is_wanted, is_packed_text
+        )
         self._check_files(left_out.difference(*self._files.values()))
-        return {split: FileSource(paths, options) for split, paths in self._files.items()}
+        sources = {
+            split: FileSource(paths, options, self.quoting, self._cache)
+            for split, paths in self._files.items()
+        }
+        files = [file for source in sources.values() for file in source.files]
+        # This also refuses a binary file before any work is done.
+        for doubt in islice(doubts_about(files, self._cache), 5):
+            self._say_once(doubt)
+        check_separator(files, self._cache)
+        self._has_rows = all(map(holds_rows, sources["train"].files))
+        return {**sources}
 
     def _check_files(self, left_out: set[Path]) -> None:
         """Nothing is left out, and nothing unlike the rest is read, without a word."""
@@ -73,8 +96,7 @@ class TextFilesDM(LMDataModule):
         for split, files in self._files.items():
             kinds: dict[str, list[Path]] = {}
             for file in files:
-                format_of(file)  # refuses a binary file before any work is done
-                kinds.setdefault(format_suffix(file), []).append(file)
+                kinds.setdefault(suffixes_of(file).format, []).append(file)
             if len(kinds) > 1:
                 names = "; ".join(map(_first_names, sorted(kinds.values(), key=len)[:5]))
                 self._say_once(
@@ -83,7 +105,7 @@ class TextFilesDM(LMDataModule):
                 )
 
     def _default_split_by(self) -> str:
-        return "document" if all(map(has_rows, self._files["train"])) else "position"
+        return "document" if self._has_rows else "position"
 
 
 def _first_names(files: list[Path]) -> str:

@@ -6,36 +6,47 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from .base import Block, CutPoints, Part, PartOfParts, Source
+from .file_checks import is_read_anew
 from .formats import TextFile, TextOptions, format_of, read_file
 from .paths import file_identity
 
 # A task, and so a shard, holds about this much text; more, where that would make too many.
 TASK_BYTES = 32 * 2**20
 MAX_TASKS = 2048
+_RATIOS = {".gz": 2.6, ".zst": 2.8, ".parquet": 1.7, ".zip": 2.6, ".bz2": 3.5, ".xz": 3.5}
 
 
 @dataclass
 class FileSource(Source):
     paths: list[Path]
     options: TextOptions
+    quoting: bool | None = None
+    # Where to keep what a pass over a CSV file found.
+    cache: Path | None = None
 
     def __post_init__(self) -> None:
         common = os.path.commonpath(self.paths)
         self.label = common if len(self.paths) == 1 else f"{common} ({len(self.paths):,} files)"
 
+    @property
+    def files(self) -> list[TextFile]:
+        return [TextFile(path, self.options, self.quoting, is_own=True) for path in self.paths]
+
     def identity(self) -> object:
-        return {"files": [file_identity(path) for path in self.paths], **asdict(self.options)}
+        identity = {"files": [file_identity(path) for path in self.paths], **asdict(self.options)}
+        if any(is_read_anew(file, self.cache) for file in self.files):
+            identity |= {"reader": 2, "quoting": self.quoting}
+        return identity
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         """Small files share a task, and a large one is divided where its format allows."""
-        files = [TextFile(path, self.options) for path in self.paths]
         sizes = [estimate_text_bytes(path, path.stat().st_size) for path in self.paths]
         target = max(TASK_BYTES, sum(sizes) // MAX_TASKS)
         tasks: list[list[Part]] = []
         room = 0
-        for file, size in zip(files, sizes, strict=True):
+        for file, size in zip(self.files, sizes, strict=True):
             wanted = round(size / target)
-            divisions = format_of(file.path).divide(file, wanted, cut_points) if wanted > 1 else []
+            divisions = format_of(file).divide(file, wanted, cut_points) if wanted > 1 else []
             for start, stop in zip([0, *divisions], [*divisions, None], strict=True):
                 part = _FilePart(file, start, stop, size // (len(divisions) + 1))
                 if divisions or part.text_bytes >= room:
@@ -48,7 +59,7 @@ class FileSource(Source):
 
 def estimate_text_bytes(path: Path, file_bytes: int) -> int:
     """Typical ratios for prose. They size the tasks, so changing them changes the shards."""
-    return int(file_bytes * {".gz": 2.6, ".zst": 2.8, ".parquet": 1.7}.get(path.suffix.lower(), 1))
+    return int(file_bytes * _RATIOS.get(path.suffix.lower(), 1))
 
 
 @dataclass

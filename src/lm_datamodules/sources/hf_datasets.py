@@ -13,7 +13,7 @@ import xxhash
 
 from .base import Block, CutPoints, Part, Source, rows_per_block
 from .files import MAX_TASKS, TASK_BYTES
-from .formats.columns import check_is_text, find_column, texts_of
+from .formats.columns import check_is_text, fields_of, find_column, texts_of
 from .iterables import IterableSource
 from .paths import file_identity
 
@@ -27,7 +27,7 @@ def source_of(dataset: Any, column: str, label: str, key: object = None) -> Sour
     from datasets import Dataset
 
     if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
-        column = find_column(column, dataset.column_names, label)
+        column = find_column(column, fields_of(dataset.data.schema), label)
         check_is_text(dataset.data.column(column).type, column, label)
         return _TableSource(dataset.with_format("arrow", [column]), column, label, key)
     return IterableSource(partial(streamed_texts, dataset, column, label), key, label)
@@ -38,12 +38,15 @@ def streamed_texts(dataset: Any, column: str, label: str) -> Iterator[object]:
     from datasets import IterableDataset
 
     if isinstance(dataset, IterableDataset):
-        if names := dataset.column_names:
+        if dataset.column_names:
+            fields = fields_of(dataset.features.arrow_schema)
             # Other columns may be images or sound, which are slow to decode.
-            dataset = dataset.select_columns([find_column(column, names, label)])
+            dataset = dataset.select_columns([find_column(column, fields, label)])
         dataset = dataset.with_format("python")
     for batch in dataset.iter(_STREAMED_ROWS):
-        yield from batch[find_column(column, batch if isinstance(batch, Mapping) else [], label)]
+        fields = dict(batch) if isinstance(batch, Mapping) else {}
+        first = {name: v[0] if isinstance(v, list) and v else None for name, v in fields.items()}
+        yield from batch[find_column(column, first, label)]
 
 
 @dataclass

@@ -24,8 +24,20 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def find_files(paths: PathsLike, argument: str, wanted: Callable[[Path], bool]) -> list[Path]:
-    """A list keeps its order. A folder gives the `wanted` files under it, hidden ones aside."""
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))
+
+
+def find_files(
+    paths: PathsLike,
+    argument: str,
+    wanted: Callable[[Path], bool],
+    otherwise: Callable[[Path], bool] | None = None,
+) -> list[Path]:
+    """A list keeps its order. A folder gives the `wanted` files under it, hidden ones aside.
+
+    If it has none, it gives those that are wanted `otherwise`.
+    """
     groups: list[list[Path]] = []
     for given in entries_of(paths):
         if not isinstance(given, str | os.PathLike) or given == "":
@@ -39,6 +51,8 @@ def find_files(paths: PathsLike, argument: str, wanted: Callable[[Path], bool]) 
             )
         try:
             found = {file for match in matches for file in _files_at(Path(match), wanted)}
+            if otherwise and not found:
+                found = {file for match in matches for file in _files_at(Path(match), otherwise)}
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
         if not found:
@@ -63,14 +77,15 @@ def find_split_files(
     val_path: PathsLike | None,
     test_path: PathsLike | None,
     wanted: Callable[[Path], bool],
+    otherwise: Callable[[Path], bool] | None = None,
 ) -> dict[str, list[Path]]:
     """The files of each split. One that is named for evaluation is never trained on."""
     held_out = {
-        split: find_files(paths, f"{split}_path", wanted)
+        split: find_files(paths, f"{split}_path", wanted, otherwise)
         for split, paths in (("val", val_path), ("test", test_path))
         if paths is not None
     }
-    found = find_files(path, "path", wanted)
+    found = find_files(path, "path", wanted, otherwise)
     taken = {file.resolve() for files in held_out.values() for file in files}
     # Unless that leaves nothing: evaluating on the training text is then what was asked for.
     return {
@@ -110,7 +125,7 @@ def _files_at(path: Path, wanted: Callable[[Path], bool]) -> Iterator[Path]:
         yield _regular(path, path.is_file())
         return
     with os.scandir(path) as entries:
-        children = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX"))]
+        children = [entry for entry in entries if not is_hidden(entry.name)]
     if any(entry.name == CACHE_TAG for entry in children):
         return
     for entry in children:

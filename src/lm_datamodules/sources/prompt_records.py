@@ -1,11 +1,12 @@
 """Prompts and their targets, from a list, files or a dataset."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from .formats import has_rows, read_records
+from .file_checks import is_delimited
+from .formats import TextFile, TextOptions, delimited, has_rows, is_packed_text, read_records
 from .paths import find_files
 
 
@@ -14,7 +15,14 @@ class Record(NamedTuple):
     target: str = ""
 
 
-def load_records(data: Any, argument: str, columns: Sequence[str], encoding: str) -> list[Record]:
+def load_records(
+    data: Any,
+    argument: str,
+    columns: Sequence[str],
+    encoding: str,
+    quoting: bool | None,
+    say: Callable[[str], None],
+) -> list[Record]:
     """`columns` names the prompt's field and, if there is one, the target's."""
     if (
         len(columns) == 1
@@ -24,9 +32,18 @@ def load_records(data: Any, argument: str, columns: Sequence[str], encoding: str
     ):
         data = [[prompt] for prompt in data]
     if _is_paths(data):
-        paths = find_files(data, argument, has_rows)
+        paths = find_files(data, argument, has_rows, is_packed_text)
+        options = TextOptions(columns[0], None, encoding)
+        for file in filter(
+            is_delimited, (TextFile(path, options, quoting, is_own=True) for path in paths)
+        ):
+            for doubt in delimited.survey(file).doubts:
+                say(doubt)
         rows: Iterable[Any] = (
-            row for path in paths for row in read_records(path, columns, encoding) if any(row)
+            row
+            for path in paths
+            for row in read_records(path, columns, encoding, quoting)
+            if any(row)
         )
     elif isinstance(data, Iterable) and not isinstance(data, Mapping):
         rows = data

@@ -1,5 +1,6 @@
 """Arrow's IPC file and stream formats: a document per row."""
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -13,7 +14,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
-    with file.explained(), pa.memory_map(str(file.path)) as mapped:
+    with file.explained(), pa.memory_map(os.fsencode(file.path)) as mapped:
         if _is_stream(mapped):
             batches = sum(1 for _ in pa.ipc.open_stream(mapped))
         else:
@@ -31,7 +32,7 @@ def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]
 
 
 def _batches(file: TextFile, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
-    with file.explained(), pa.memory_map(str(file.path)) as mapped:
+    with file.explained(), pa.memory_map(os.fsencode(file.path)) as mapped:
         if _is_stream(mapped):
             batches: Iterator[pa.RecordBatch] = islice(pa.ipc.open_stream(mapped), start, stop)
         else:

@@ -1,13 +1,21 @@
 """Finding a column by name, and taking text from an Arrow array. `place` starts each error."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...errors import UserError
 from ...reporting import printable
+from ..base import MAX_RECORD_BYTES
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
+NUMBER = re.compile(r"[-+\d\s.,:/]*\d[-+\d\s.,:/TZe]*")
+USUAL_NAMES = ("content", "body", "selftext", "document", "article", "story", "sentence", "code")
+_NOT_PROSE = re.compile(r"(.*[\W_])?(id|idx|index|uuid|url|date|timestamp|label)|", re.IGNORECASE)
+# Stands for the type of a column whose name is not its own.
+_REPEATED = object()
 
 
 def spellings_of(wanted: str, names: Iterable[str]) -> list[str]:
@@ -17,17 +25,55 @@ def spellings_of(wanted: str, names: Iterable[str]) -> list[str]:
     return exact or [name for name in names if name.strip().casefold() == wanted.casefold()]
 
 
-def find_column(wanted: str, names: Iterable[str], place: str, is_text_column: bool = True) -> str:
-    names = list(names)
-    alike = spellings_of(wanted, names)
-    if len(alike) == 1:
+def fields_of(schema: pa.Schema) -> dict[str, object]:
+    return fields_from(schema.names, schema.types)
+
+
+def fields_from(names: Iterable[str], values: Iterable[object]) -> dict[str, object]:
+    fields: dict[str, object] = {}
+    for name, value in zip(names, values, strict=False):
+        fields[name] = _REPEATED if name in fields else value
+    return fields
+
+
+def find_column(
+    wanted: str, fields: Mapping[str, object], place: str, is_text_column: bool = True
+) -> str:
+    """`fields` has an example of each field's values, its Arrow type, or None if unknown."""
+    alike = spellings_of(wanted, fields)
+    if len(alike) == 1 and fields[alike[0]] is not _REPEATED:
         return alike[0]
-    if wanted in alike:
+    if len(alike) == 1:
         raise UserError(printable(f'{place}: several fields are named "{wanted}". Rename them.'))
-    found = ", ".join(f'"{name[:40]}"' for name in names[:10]) or "none"
-    guess = next(iter(alike or names), "...")[:40]
-    fix = f'Pass text_column="{guess}"' if is_text_column else "Name a field that it has"
-    raise UserError(printable(f'{place}: no "{wanted}" field (found: {found}). {fix}.'))
+    if is_text_column:
+        fix = _advice({name: fields[name] for name in alike or fields})
+    else:
+        fix = "Name a field that it has"
+    raise UserError(printable(f'{place}: no "{wanted}" field (found: {listed(fields)}). {fix}.'))
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name[:40]}"' for name in list(names)[:10]) or "none"
+
+
+def _advice(fields: Mapping[str, object]) -> str:
+    """Names one column only if it is the likely one, since people paste what an error says."""
+    texts = [name for name in fields if _may_be_text(fields[name])]
+    texts = [name for name in texts if not _NOT_PROSE.fullmatch(name.strip())]
+    likely = [name for name in texts if name.strip().lower() in USUAL_NAMES] or texts
+    if len(likely) == 1:
+        return f'Pass text_column="{likely[0][:200]}"'
+    if likely:
+        return f"Pass text_column= the one that holds the text, of {listed(likely)}"
+    return "None of them seems to hold text. Add a field of strings, and name it in text_column="
+
+
+def _may_be_text(example: object) -> bool:
+    if isinstance(example, pa.DataType):
+        return _value_type(example) in _TEXT_TYPES and example != pa.null()
+    if isinstance(example, str):
+        return not NUMBER.fullmatch(example[:100]) and not example.startswith(("['", '["'))
+    return example is None
 
 
 def texts_of(array: pa.Array, column: str, place: str, numbers: bool = False) -> list[str]:
@@ -38,12 +84,27 @@ def texts_of(array: pa.Array, column: str, place: str, numbers: bool = False) ->
         return ["" if value is None else str(value) for value in array.to_pylist()]
     if array.null_count < len(array):
         check_is_text(kind, column, place, numbers)
+        _check_size(array, column, place)
     try:
         return [text or "" for text in array.to_pylist()]
     except UnicodeError:
         raise UserError(
             printable(f'{place}: "{column}" holds bytes that are not UTF-8. Write it again.')
         ) from None
+
+
+def _check_size(array: pa.Array, column: str, place: str) -> None:
+    if array.nbytes > MAX_RECORD_BYTES:
+        longest = pc.max(pc.binary_length(array.cast(pa.large_string()))).as_py()
+        if longest > MAX_RECORD_BYTES:
+            raise UserError(printable(f"{place}: {row_too_long(column)}"))
+
+
+def row_too_long(column: str) -> str:
+    return (
+        f'a row of "{column}" is longer than the limit of {MAX_RECORD_BYTES // 2**20} MiB. Split '
+        "it, or save it as a plain text file of its own, which may be of any size."
+    )
 
 
 def check_is_text(kind: pa.DataType, column: str, place: str, numbers: bool = False) -> None:

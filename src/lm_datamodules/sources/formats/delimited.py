@@ -3,17 +3,33 @@
 import importlib.util
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, islice
 from typing import Any
 
+from ...errors import UserError
 from ..base import MAX_RECORD_BYTES, Block, CutPoints, in_blocks
-from .columns import spellings_of
+from .columns import NUMBER, USUAL_NAMES, fields_from, listed, spellings_of
+from .compression import suffixes_of
+from .quoting import QuoteWatch
 from .text_file import TextFile
 
 _DELIMITERS = ",;\t"
+_SENTENCE = re.compile(r"\S \S+ \S+ \S| \S+[.!?]$")
 # For a file of one column, whose commas are then text. Decoded text never holds a lone surrogate.
 _NO_DELIMITER = "\udc00"
+
+
+@dataclass
+class Survey:
+    """What a pass over a file finds, besides its text."""
+
+    # Whether a row that version 0.1.0 took is now left out or refused.
+    is_read_anew: bool = False
+    # For the user, each to follow the name of a DataModule.
+    doubts: list[str] = field(default_factory=list)
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
@@ -22,91 +38,167 @@ def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
-    return in_blocks(text for (text,) in records(file, [None]))
+    return in_blocks(text for (text,) in _records(file, [None], Survey()))
 
 
-def records(file: TextFile, columns: Sequence[str | None]) -> Iterator[tuple[str, ...]]:
+def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    return _records(file, columns, Survey())
+
+
+def survey(file: TextFile) -> Survey:
+    found = Survey()
+    has_numbers = has_words = False
+    # A fault is for the reading to report, if it gets that far.
+    with suppress(UserError):
+        for (text,) in _records(file, [None], found):
+            if text and not has_words:
+                has_numbers, has_words = True, not NUMBER.fullmatch(text[:100])
+    if has_numbers and not has_words:
+        found.doubts.append(
+            f'finds only numbers in the "{file.options.text_column}" column of {file.name}. Check '
+            "that it is the right column, and that the file starts with a header."
+        )
+    return found
+
+
+def _records(
+    file: TextFile, columns: Sequence[str | None], found: Survey
+) -> Iterator[tuple[str, ...]]:
     """None stands for the text column."""
     wanted = columns[0] or file.options.text_column
-    rows = _rows(file, wanted)
+    rows = _rows(file, wanted, found)
     line, header = next(rows, (0, []))
     if not header:
         return
-    if not spellings_of(wanted, header) and (later := _line_of_header(file, wanted)) > line:
+    example: list[str] = []
+    if not spellings_of(wanted, header):
+        _check_is_header(file, wanted, line, header)
+        with suppress(UserError):
+            example = next(rows, (0, []))[1]
+    fields = fields_from(header, [*example, *[None] * len(header)])
+    places = [header.index(file.find_column(fields, line, column)) for column in columns]
+    # Spreadsheets save empty columns on the right. Text under one has spilled from its neighbour.
+    named = max(index for index, name in enumerate(header) if name.strip()) + 1
+    names, longest = _as_names(header), max(map(len, header)) + 4
+    chosen = [names[place] for place in places]
+    has_repeated = False
+    for line, row in rows:
+        if len(row) == len(header) and not any(row[named:]):
+            is_like_a_name = file.is_own and len(row[places[0]]) <= longest
+            if not is_like_a_name or sorted(again := _as_names(row)) != sorted(names):
+                yield tuple([row[place] for place in places])
+                continue
+            # Files were joined, and the next may have its columns in another order.
+            if again != names:
+                names, places = again, [again.index(name) for name in chosen]
+            if not has_repeated:
+                has_repeated = found.is_read_anew = True
+                found.doubts.append(
+                    f"skips rows of {file.name} that repeat its header, as line {line} does."
+                )
+        elif any(map(str.strip, row)):
+            fix = "Put double quotes around text that holds the delimiter or a line break"
+            if file.quoting is False:
+                fix += ", and leave quoting=False out"
+            else:
+                fix += f" or, if quotes in this file are ordinary text, {_without_quoting(file)}"
+            raise file.error(
+                line, f"the header names {named} fields, but this row has {len(row)}. {fix}."
+            )
+
+
+def _without_quoting(file: TextFile) -> str:
+    return "pass quoting=False" if file.is_own else "read it with TextFilesDM and quoting=False"
+
+
+def _as_names(row: list[str]) -> list[str]:
+    """A joined file brings its BOM, which hides the quotes after it from the parser."""
+    names = [row[0][1:].strip('"') if row[0].startswith("\ufeff") else row[0], *row[1:]]
+    # Alone in a row, "Text" is more likely a document.
+    return [name.strip().casefold() for name in names] if len(names) > 1 else names
+
+
+def _check_is_header(file: TextFile, wanted: str, line: int, header: list[str]) -> None:
+    if (later := _line_of_header(file, wanted)) > line:
         raise file.error(
             line, f"this is above the header on line {later}. Remove what is above it."
         )
-    places = [header.index(file.find_column(header, line, column)) for column in columns]
-    # Spreadsheets save empty columns on the right. Text under one has spilled from its neighbour.
-    named = max(index for index, name in enumerate(header) if name.strip()) + 1
-    for line, row in rows:
-        if len(row) == len(header) and not any(row[named:]):
-            yield tuple([row[place] for place in places])
-        elif any(map(str.strip, row)):
-            raise file.error(
-                line,
-                f"the header names {named} fields, but this row has {len(row)}. Put double quotes "
-                "around text that holds the delimiter or a line break.",
-            )
+    if any(spellings_of(name, header) for name in USUAL_NAMES):
+        return
+    if any(NUMBER.fullmatch(name[:100]) or _SENTENCE.search(name[:200]) for name in header):
+        raise file.error(
+            line,
+            f'no "{wanted}" field (found: {listed(header)}). This looks like a row of data, not a '
+            f'header. Add a first line that names each column, with "{wanted}" among them.',
+        )
 
 
 def _line_of_header(file: TextFile, wanted: str) -> int:
     """For the error about a title. 0 if no early line names the column."""
-    for number, text in enumerate(islice(_lines(file), 20), 1):
+    for number, text in enumerate(islice(file.lines(MAX_RECORD_BYTES), 20), 1):
         if spellings_of(wanted, re.split(f'[{_DELIMITERS}"]', text)):
             return number
     return 0
 
 
-def _rows(file: TextFile, wanted: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(file: TextFile, wanted: str, found: Survey) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not blank, with its first line."""
-    lines = _lines(file)
+    lines = file.lines(MAX_RECORD_BYTES)
     numbered = enumerate(lines, 1)
     first, header = next(((n, text) for n, text in numbered if text.strip(" \t\n,;")), (1, ""))
     line = first
     try:
-        reader = _csv().reader(chain([header], lines), strict=True, **_dialect(header, wanted))
+        dialect = _dialect(header, wanted, file.quoting is not False)
+        delimiter = dialect["delimiter"]
+        is_tsv = delimiter == "\t" or (
+            delimiter == _NO_DELIMITER and suffixes_of(file.path).format == ".tsv"
+        )
+        watch = QuoteWatch(header, delimiter, is_tsv) if file.quoting is None else None
+        lines = chain([header], lines)
+        reader = _csv().reader(watch.over(lines) if watch else lines, strict=True, **dialect)
         for row in reader:
+            if watch and watch.has_joined_rows(row, line):
+                found.is_read_anew = True
+                raise file.error(
+                    line,
+                    f"a quote opens here and closes on line {first + reader.line_num - 1}, but "
+                    "each of these lines also looks like a row. Pass quoting=False if quotes in "
+                    "this file are ordinary text, or quoting=True if the lines are one field.",
+                )
             if len(row) > 1 or (row and row[0].strip()):
                 yield line, row
             line = first + reader.line_num
+        if watch and watch.doubtful_line:
+            found.doubts.append(
+                f"takes the quotes in {file.name} to enclose fields, and drops them, as on line "
+                f"{watch.doubtful_line}. Pass quoting=False if they are ordinary text, or "
+                "quoting=True if this is right."
+            )
     except _csv().Error as error:
         if "field limit" in str(error):
             raise file.too_long(line) from None
         raise file.error(
             line,
-            "a quoted field does not end at a closing quote. Put double quotes around the whole "
+            "a quoted field does not end at a closing quote. If quotes in this file are ordinary "
+            f"text, {_without_quoting(file)}. Otherwise put double quotes around the whole "
             'text and write each quote inside it twice (""), or copy a cut-off file again.',
         ) from None
 
 
-def _dialect(header: str, wanted: str) -> dict[str, Any]:
+def _dialect(header: str, wanted: str, has_quotes: bool) -> dict[str, Any]:
     """The delimiter that finds the wanted column, and then the most columns."""
+    quoting = _csv().QUOTE_MINIMAL if has_quotes else _csv().QUOTE_NONE
     splits: dict[str, list[str]] = {
-        mark: next(_csv().reader([header], delimiter=mark), []) for mark in _DELIMITERS
+        mark: next(_csv().reader([header], delimiter=mark, quoting=quoting), [])
+        for mark in _DELIMITERS
     }
     mark = max(splits, key=lambda m: (bool(spellings_of(wanted, splits[m])), len(splits[m])))
     others = splits[mark][1:]
     return {
+        "quoting": quoting,
         "delimiter": mark if others else _NO_DELIMITER,
         "skipinitialspace": bool(others) and all(name.startswith(" ") for name in others),
     }
-
-
-def _lines(file: TextFile) -> Iterator[str]:
-    pending: list[str] = []
-    size = count = 0
-    for text in file.text_blocks():
-        *whole, rest = text.split("\n")
-        if whole:
-            whole[0] = "".join([*pending, whole[0]])
-            yield from (line + "\n" for line in whole)
-            pending, size, count = [], 0, count + len(whole)
-        pending.append(rest)
-        size += len(rest)
-        if size > MAX_RECORD_BYTES:
-            raise file.too_long(count + 1)
-    yield "".join(pending)
 
 
 @cache

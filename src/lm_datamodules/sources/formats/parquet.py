@@ -1,17 +1,19 @@
 """Parquet: a document per row. Only the columns that are asked for are read."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..base import BLOCK_BYTES, Block, CutPoints, even_divisions, rows_per_block
+from ..base import BLOCK_BYTES, MAX_RECORD_BYTES, Block, CutPoints, even_divisions, rows_per_block
+from .columns import fields_of, row_too_long
 from .text_file import TextFile
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
-    with file.explained():
-        groups = pq.read_metadata(file.path).num_row_groups
+    with file.explained(), pa.OSFile(os.fsencode(file.path)) as raw:
+        groups = pq.read_metadata(raw).num_row_groups
     return even_divisions(groups, parts)
 
 
@@ -29,11 +31,17 @@ def _batches(
 ) -> Iterator[pa.RecordBatch]:
     with (
         file.explained(),
-        pq.ParquetFile(file.path, buffer_size=BLOCK_BYTES, pre_buffer=False) as table,
+        pa.OSFile(os.fsencode(file.path)) as raw,
+        pq.ParquetFile(raw, buffer_size=BLOCK_BYTES, pre_buffer=False) as table,
     ):
-        known = table.schema_arrow.names
+        known = fields_of(table.schema_arrow)
         names = list({file.find_column(known, None, name) for name in columns})
         for index in range(start, table.num_row_groups if stop is None else stop):
             group = table.metadata.row_group(index)
+            for chunk in map(group.column, range(group.num_columns)):
+                # Where the mean row is far past the limit, there is no need to unpack one to see.
+                is_huge = chunk.total_uncompressed_size > 2 * MAX_RECORD_BYTES * group.num_rows > 0
+                if is_huge and chunk.path_in_schema in names:
+                    raise file.error(None, row_too_long(chunk.path_in_schema))
             rows = rows_per_block(group.num_rows, group.total_byte_size)
             yield from table.iter_batches(rows, [index], names, use_threads=False)

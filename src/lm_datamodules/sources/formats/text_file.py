@@ -3,8 +3,8 @@
 import codecs
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,9 @@ import pyarrow as pa
 from ...errors import UserError, first_line
 from ...reporting import printable
 from ..base import BLOCK_BYTES, MAX_RECORD_BYTES
-from .columns import find_column, texts_of
+from .columns import fields_of, find_column, texts_of
+from .compression import READ_ERRORS, decompressed, suffixes_of
 
-_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
 
@@ -40,16 +40,20 @@ class TextOptions:
             ) from None
 
 
-def format_suffix(path: Path) -> str:
-    """The extension that names the format: ".jsonl" for `A.JSONL.gz`."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in _COMPRESSIONS else suffix
-
-
 @dataclass(frozen=True)
 class TextFile:
     path: Path
     options: TextOptions
+    # Whether a CSV or TSV field may be quoted. None: yes, but a file that leaves doubt is refused.
+    quoting: bool | None = True
+    # The user's own file. A repository's gives the rows that `datasets` does, whatever they are.
+    is_own: bool = False
+    # For a copy of an archive's member: its name in each archive around it, the innermost last.
+    within: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.within[-1] if self.within else str(self.path)
 
     @property
     def is_utf8(self) -> bool:
@@ -58,16 +62,19 @@ class TextFile:
     @property
     def is_seekable(self) -> bool:
         """Whether reading can start at any byte that begins a character."""
-        return self.is_utf8 and self.path.suffix.lower() not in _COMPRESSIONS
+        return self.is_utf8 and not suffixes_of(self.path).compression
+
+    def head(self) -> bytes:
+        """The first bytes, or none if there is a fault, which reading the file will report."""
+        with suppress(*READ_ERRORS), decompressed(self.path) as stream:
+            return bytes(stream.read(_SAMPLE_BYTES))
+        return b""
 
     def byte_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-        compression = _COMPRESSIONS.get(self.path.suffix.lower())
         # Only a compressed file can fail part of the way through, so only its lines are counted.
-        line = 1 if compression else None
+        line = 1 if suffixes_of(self.path).compression else None
         try:
-            if compression and not self.path.stat().st_size:
-                raise OSError("it is empty")
-            with pa.input_stream(self.path, compression=compression) as stream:
+            with decompressed(self.path) as stream:
                 if start:
                     stream.seek(start)
                 while block := stream.read(min(BLOCK_BYTES, stop - start if stop else BLOCK_BYTES)):
@@ -76,7 +83,7 @@ class TextFile:
                     start += len(block)
                     line = line and line + block.count(b"\n")
                     yield block
-        except (OSError, pa.ArrowException) as error:
+        except READ_ERRORS as error:
             raise self._unreadable(error, line) from error
 
     def text_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
@@ -93,6 +100,21 @@ class TextFile:
             lines += text.count("\n")
             yield text.removeprefix("\ufeff") if at_start else text
             at_start = False
+
+    def lines(self, limit: int = MAX_RECORD_BYTES) -> Iterator[str]:
+        pending: list[str] = []
+        size = count = 0
+        for text in self.text_blocks():
+            *whole, rest = text.split("\n")
+            if whole:
+                whole[0] = "".join([*pending, whole[0]])
+                yield from (line + "\n" for line in whole)
+                pending, size, count = [], 0, count + len(whole)
+            pending.append(rest)
+            size += len(rest)
+            if size > limit:
+                raise self.too_long(count + 1)
+        yield "".join(pending)
 
     def lines_before(self, offset: int) -> int:
         return sum(block.count(b"\n") for block in self.byte_blocks(0, offset)) if offset else 0
@@ -122,17 +144,19 @@ class TextFile:
         """Turns Arrow's and the system's errors into ones that name this file."""
         try:
             yield
-        except (OSError, pa.ArrowException) as error:
+        except READ_ERRORS as error:
             raise self._unreadable(error, None) from error
 
-    def find_column(self, names: Iterable[str], line: int | None, column: str | None = None) -> str:
+    def find_column(
+        self, fields: Mapping[str, object], line: int | None, column: str | None = None
+    ) -> str:
         """`column`, or else the text column, as the file spells it."""
         wanted = self.options.text_column if column is None else column
-        return find_column(wanted, names, self._place(line), column is None)
+        return find_column(wanted, fields, self._place(line), column is None)
 
     def texts_in(self, batch: pa.RecordBatch, column: str | None = None) -> list[str]:
         """The text column or else `column`, where a number counts as text."""
-        name = self.find_column(batch.schema.names, None, column)
+        name = self.find_column(fields_of(batch.schema), None, column)
         return texts_of(batch.column(name), name, self._place(None), column is not None)
 
     def records_in(
@@ -141,7 +165,7 @@ class TextFile:
         return zip(*(self.texts_in(batch, column) for column in columns), strict=True)
 
     def _place(self, line: int | None) -> str:
-        return str(self.path) if line is None else f"{self.path}, line {line}"
+        return self.name if line is None else f"{self.name}, line {line}"
 
     def _check_is_text(self, head: bytes) -> None:
         """Refuses what would decode without an error, but to nonsense."""
@@ -160,10 +184,10 @@ class TextFile:
             with self.path.open("rb") as raw:
                 if raw.read(len(LFS_POINTER)) == LFS_POINTER:
                     return self._lfs_pointer()
-        where = f" from line {line} on" if line else ""
+        where = f" as text from line {line} on" if line else ""
         return UserError(
             printable(
-                f"{self.path} cannot be read{where}: {first_line(error)}. If it is cut off or "
+                f"{self.name} cannot be read{where}: {first_line(error)}. If it is cut off or "
                 "damaged, copy or download it again."
             )
         )

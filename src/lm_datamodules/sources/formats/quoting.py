@@ -1,0 +1,44 @@
+"""Telling quotes that enclose a CSV or TSV field from quotes that are part of its text."""
+
+from collections.abc import Iterator
+
+
+class QuoteWatch:
+    """Compares each parsed row with its lines. Many programs write TSV with no quoting at all."""
+
+    def __init__(self, header: str, delimiter: str, is_tsv: bool) -> None:
+        self._delimiter = delimiter
+        self._is_tsv = is_tsv
+        self._lines: list[str] = []
+        # Whether the file has shown that its writer quotes fields.
+        self._is_proven = header.startswith('"') or f'{delimiter}"' in header
+        # The first row to lose quotes that may be text, unless the file has shown otherwise.
+        self.doubtful_line = 0
+
+    def over(self, lines: Iterator[str]) -> Iterator[str]:
+        for line in lines:
+            self._lines.append(line)
+            yield line
+
+    def has_joined_rows(self, row: list[str], line: int) -> bool:
+        """Whether the lines that gave `row` are as likely to be a row each."""
+        lines, self._lines = self._lines, []
+        if self._is_proven or not any('"' in text for text in lines):
+            return False
+        unquoted = [text.rstrip("\n").split(self._delimiter) for text in lines if text.strip()]
+        if unquoted == [row]:
+            return False
+        fits = all(len(fields) == len(row) for fields in unquoted)
+        if fits and len(unquoted) > 1 and len(row) > 1:
+            # Prose has commas but few tabs, so CSV takes more: a column of numbers.
+            columns = zip(*unquoted, strict=True)
+            return self._is_tsv or any(all(map(str.isdigit, column)) for column in columns)
+        if not fits or any('"' in value for value in row if _doubled(value) in lines[0]):
+            self._is_proven, self.doubtful_line = True, 0
+        elif self._is_tsv:
+            self.doubtful_line = self.doubtful_line or line
+        return False
+
+
+def _doubled(value: str) -> str:
+    return '"' + value.replace('"', '""') + '"'
