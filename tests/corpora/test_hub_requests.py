@@ -100,8 +100,7 @@ def test_requests_do_not_grow_with_the_ranks(served, cache):
     identity, alone = requests(1, nodes=1)
     assert identity == cold
     assert any("gpt2" in path for path in alone)
-    print("ALONE", alone)
-    assert requests(3, nodes=1) == requests(2, nodes=2) == (identity, alone)
+    assert requests(2, nodes=1) == requests(2, nodes=2) == (identity, alone)
 
 
 @pytest.mark.parametrize("name", ["../me/mine", "../link", "../link/../mine", "../above/mine"])

@@ -48,7 +48,7 @@ def _told_to_wait(error: BaseException | None) -> float | None:
                 return limit.reset_in_seconds + 1
             after = response.headers.get("Retry-After", "")
             return int(after) if after.isdecimal() else 0
-        error = error.__cause__
+        error = error.__cause__ or error.__context__
     return None
 
 

@@ -225,7 +225,7 @@ def _slice_of(arrays: _Mapped, index: int, start: int, stop: int) -> NDArray[Any
 def _ends_within(ends: _Mapped, index: int, start: int, stop: int, closes: bool) -> NDArray[Any]:
     first, last = (bisect_right(ends[index], at) for at in (start, stop - closes))
     inner = _slice_of(ends, index, first, last)
-    return (np.append(inner, stop) if closes else inner) - start
+    return np.asarray((np.append(inner, stop) if closes else inner) - start)
 
 
 def _tokens_of(shard: Shard) -> NDArray[Any]:
