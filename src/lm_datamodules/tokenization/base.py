@@ -26,6 +26,21 @@ class Encoded(NamedTuple):
         return Encoded(np.concatenate([self.ids, other.ids]), offsets)
 
 
+class Cut(NamedTuple):
+    at: int
+    # Goes before the rest of the text, in which case that is `Resumed`.
+    lead: str = ""
+
+
+class Resumed(str):
+    """A piece whose first character only keeps it from being encoded as the start of a text.
+
+    `encode_batch` leaves out the ids of that character.
+    """
+
+    __slots__ = ()
+
+
 class Tokenizer(ABC):
     """A picklable snapshot of a tokenizer. It never adds special tokens, truncates or pads."""
 
@@ -57,3 +72,8 @@ class Tokenizer(ABC):
     def cut_points(self) -> re.Pattern[str] | None:
         """Matches, with no width, where a text can be cut and still give the same ids."""
         return None
+
+    def find_cut(self, text: str, start: int, stop: int) -> Cut | None:
+        """A place in `[start, stop)` to cut at. It may need to see the text around them."""
+        found = self.cut_points and self.cut_points.search(text, start, stop)
+        return Cut(found.start()) if found else None

@@ -2,6 +2,9 @@
 
 A tokenizer finds added tokens, normalizes, splits into words and encodes each word alone. A cut is
 safe if no stage can look across it. Any stage that is not recognized here means no cuts at all.
+
+These patterns also divide files into shards, so changing one needs a new cache key. Where they find
+nothing, `probed_cuts` looks closer, and that changes no stored byte.
 """
 
 import re
@@ -25,19 +28,19 @@ _KNOWN_PATTERNS = {
     for digits in (r"\p{N}", r"\p{N}{1,3}")
 }
 # These work a character or a grapheme at a time, and an ASCII space starts a new one.
-_LOCAL_NORMALIZERS = {
+LOCAL_NORMALIZERS = {
     *("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Precompiled")
 }
-_WHITESPACE_SPLITTERS = {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"}
+WHITESPACE_SPLITTERS = {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"}
 
 
 def find_cut_points(part_of: Callable[[str], Any]) -> re.Pattern[str] | None:
     """The safe cuts for the tokenizer whose tokenizer.json `part_of` reads by key."""
-    normalizers = _stages(part_of("normalizer"), "normalizers")
-    splitters = _stages(part_of("pre_tokenizer"), "pretokenizers")
+    normalizers = stages_of(part_of("normalizer"), "normalizers")
+    splitters = stages_of(part_of("pre_tokenizer"), "pretokenizers")
     if any(_spans_a_cut(token) for token in part_of("added_tokens")):
         return None
-    if not all(stage["type"] in _LOCAL_NORMALIZERS for stage in normalizers):
+    if not all(stage["type"] in LOCAL_NORMALIZERS for stage in normalizers):
         return None
     # Splitting digits off only adds boundaries, wherever the text is cut.
     splitters = [stage for stage in splitters if stage["type"] != "Digits"]
@@ -54,19 +57,19 @@ def find_cut_points(part_of: Callable[[str], Any]) -> re.Pattern[str] | None:
     if first["type"] == "ByteLevel" and first.get("use_regex", True):
         # In GPT-2's pattern whitespace only ever starts a word or makes up all of it.
         return re.compile(_BEFORE_WHITESPACE if cuts_freely else _BETWEEN_WORDS)
-    if _splits_by_known_pattern(first):
+    if splits_by_known_pattern(first):
         return re.compile(_BETWEEN_WORDS + (f"|{_BEFORE_LINE}" if cuts_freely else ""))
-    if first["type"] in _WHITESPACE_SPLITTERS or _keeps_words_apart(splitters, part_of("model")):
+    if first["type"] in WHITESPACE_SPLITTERS or _keeps_words_apart(splitters, part_of("model")):
         return re.compile(_BETWEEN_WORDS)
     return None
 
 
-def _stages(stage: Stage | None, members: str) -> list[Stage]:
+def stages_of(stage: Stage | None, members: str) -> list[Stage]:
     if stage is None:
         return []
     if stage["type"] != "Sequence":
         return [stage]
-    return [leaf for member in stage[members] for leaf in _stages(member, members)]
+    return [leaf for member in stage[members] for leaf in stages_of(member, members)]
 
 
 def _spans_a_cut(token: dict[str, Any]) -> bool:
@@ -77,7 +80,7 @@ def _spans_a_cut(token: dict[str, Any]) -> bool:
     return bool((reaches_out and not is_bracketed) or re.search(r"\S\s|\n\S", content))
 
 
-def _splits_by_known_pattern(stage: Stage) -> bool:
+def splits_by_known_pattern(stage: Stage) -> bool:
     return (
         stage["type"] == "Split"
         and stage["pattern"].get("Regex") in _KNOWN_PATTERNS

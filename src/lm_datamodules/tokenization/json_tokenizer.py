@@ -2,19 +2,21 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import Any
 
 import msgspec
+import numpy as np
 import tokenizers
 import xxhash
 
 from ..errors import UserError
-from .base import Encoded, Tokenizer
+from .base import Cut, Encoded, Resumed, Tokenizer
 from .cuts import find_cut_points
 from .fast import FastEncoder
+from .probed_cuts import ProbedCuts
 
 _DECIDES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 _loading = threading.RLock()
@@ -48,7 +50,13 @@ class JsonTokenizer(Tokenizer):
         engine = self._engine
         with _loading:
             fast = engine.fast
-        return engine.encode_slowly(texts) if fast is None else engine.encode_with(fast, texts)
+        encoded = engine.encode_slowly(texts) if fast is None else engine.encode_with(fast, texts)
+        if Resumed not in map(type, texts):
+            return encoded
+        ids, offsets = encoded
+        leads = [len(self.encode(text[0])) if isinstance(text, Resumed) else 0 for text in texts]
+        dropped = [offsets[row] + at for row, lead in enumerate(leads) for at in range(lead)]
+        return Encoded(np.delete(ids, dropped), offsets - np.cumsum([0, *leads]))
 
     def encode(self, text: str) -> list[int]:
         return list(self._engine.reference.encode(text, add_special_tokens=False).ids)
@@ -63,6 +71,13 @@ class JsonTokenizer(Tokenizer):
     @property
     def cut_points(self) -> re.Pattern[str] | None:
         return self._engine.cut_points
+
+    def find_cut(self, text: str, start: int, stop: int) -> Cut | None:
+        if cut := super().find_cut(text, start, stop):
+            return cut
+        with _loading:
+            probed = self._engine.probed_cuts
+        return probed.find(text, start, stop)
 
 
 class _Model(msgspec.Struct):
@@ -101,8 +116,15 @@ class _Engine:
 
     @cached_property
     def cut_points(self) -> re.Pattern[str] | None:
+        return find_cut_points(self._parts())
+
+    @cached_property
+    def probed_cuts(self) -> ProbedCuts:
+        return ProbedCuts(self.reference, self._parts())
+
+    def _parts(self) -> Callable[[str], Any]:
         parts = msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
-        return find_cut_points(lambda part: msgspec.json.decode(parts[part]))
+        return lambda part: msgspec.json.decode(parts[part])
 
     def encode_slowly(self, texts: list[str]) -> Encoded:
         encodings = self.reference.encode_batch_fast(texts, add_special_tokens=False)
