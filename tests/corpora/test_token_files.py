@@ -1,9 +1,11 @@
 import gzip
+import json
 import os
 import pickle
 import resource
 import shutil
 import struct
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -370,3 +372,74 @@ def test_5000_shards_under_a_limit_of_1024_open_files():
         assert tokens_of(".", dtype="uint16", seq_len=500) == np.repeat(range(5000), 3).tolist()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def write_litdata(name, items, code="no_header_tensor:16", dtype="<i4", **config):
+    content = [np.array(item, dtype).tobytes() for item in items]
+    offsets = 4 * (len(items) + 2) + np.cumsum([0, *map(len, content)])
+    Path(name).write_bytes(np.array([len(items), *offsets], "<u4").tobytes() + b"".join(content))
+    chunk = {"filename": name, "dim": config.pop("dim", sum(map(len, items)))}
+    index = {"chunks": [chunk], "config": {"data_format": [code], **config}}
+    Path("index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype"), [("no_header_tensor:16", "<i4"), ("no_header_numpy:5", "<u2")]
+)
+def test_litdata_chunks(code, dtype):
+    write_litdata("chunk-0-0.bin", [IDS[:30], IDS[30:]], code, dtype)
+    assert tokens_of(".") == IDS
+    assert documents_of(".", 100) == [30, 70]
+
+
+def test_litdata_chunks_that_are_not_plain_ids():
+    for config in ({"dim": None}, {"compression": "zstd"}, {"code": "no_header_tensor:1"}):
+        write_litdata("chunk-0-0.bin", [IDS], **config)
+        with pytest.raises(UserError, match=r"chunk-0-0\.bin .* item_loader=TokensLoader"):
+            tokens_of(".", dtype="int32")
+    write_litdata("chunk-0-0.bin", [IDS], dim=99)
+    with pytest.raises(UserError, match="not the 99 ids"):
+        tokens_of(".")
+    os.rename("chunk-0-0.bin", "renamed.bin")
+    with pytest.raises(UserError, match="not listed"):
+        tokens_of(".", dtype="int32")
+    os.remove("index.json")
+    with pytest.raises(UserError, match=r"index\.json .* is not beside it"):
+        tokens_of(".", dtype="int32")
+    assert tokens_of(write_raw("chunk-0-0.bin"), dtype="uint16") == IDS
+
+
+@pytest.mark.parametrize(("code", "dtype"), [(8, "<u2"), (4, "<i4")])
+def test_lit_gpt_packed_files(code, dtype):
+    content = b"LITPKDS" + struct.pack("<QBQ", 1, code, 100) + np.array(IDS, dtype).tobytes()
+    Path("a.bin").write_bytes(content)
+    assert tokens_of("a.bin") == IDS
+    Path("a.bin").write_bytes(content[:-4])
+    with pytest.raises(UserError, match="its header says"):
+        tokens_of("a.bin")
+
+
+@pytest.mark.parametrize("vocabulary", [4, 65, 50_257, 262_208])
+def test_every_wrong_width_is_noticed_and_no_right_one(vocabulary):
+    # As often as real tokens, after some padding.
+    ids = (vocabulary ** np.random.default_rng(0).random(4000)).astype(int)
+    ids[:600] = 0
+    for written in (size for size in (1, 2, 4, 8) if vocabulary < 256**size):
+        path = write_raw("a.bin", ids, f"<u{written}")
+        # Bytes taken two at a time are possible ids, as are tiny ids taken in any number.
+        for read in (size for size in (1, 2, 4, 8) if size <= written or written > 1):
+            if read > written and vocabulary < 256:
+                continue
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                tokens_of(path, dtype=f"u{read}")
+            doubts = [warning for warning in caught if "a.bin" in str(warning.message)]
+            assert bool(doubts) == (read != written), (written, read)
+
+
+def test_a_wrong_sign_and_text_as_ids():
+    with pytest.warns(UserWarning, match="ids such as -25,536"):
+        tokens_of(write_raw("a.bin", [40_000, 300] * 50), dtype="int16")
+    Path("b.bin").write_text("The quick brown fox.\n" * 40)
+    with pytest.warns(UserWarning, match="looks like text"):
+        tokens_of("b.bin", dtype="uint16")

@@ -7,9 +7,10 @@ import numpy as np
 
 from ...errors import UserError
 from ...sources.formats.text_file import LFS_POINTER
-from . import llmc, npy
+from . import litgpt, llmc, npy
 from .datatrove import open_datatrove
 from .dolma import open_dolma
+from .litdata import is_litdata, open_litdata
 from .megatron import open_megatron
 from .raw import open_raw
 from .token_file import Head, TokenFile
@@ -52,6 +53,10 @@ def _open(head: Head, dtype: np.dtype[Any] | None) -> TokenFile | None:
         return npy.open_npy(head)
     if head.content.startswith(llmc.MAGICS):
         return llmc.open_llmc(head)
+    if head.content.startswith(litgpt.MAGIC):
+        return litgpt.open_litgpt(head)
+    if suffix == ".bin" and is_litdata(head):
+        return open_litdata(head)
     if suffix not in SUFFIXES:
         raise UserError(
             f"{head.path} is not a token file that can be mapped. Pass uncompressed "

@@ -8,6 +8,7 @@ import numpy as np
 from ...errors import UserError
 from ..shard import Region, Shard
 from .token_file import Head, TokenFile
+from .width import doubt_about
 
 
 def open_raw(head: Head, dtype: np.dtype[Any] | None) -> TokenFile:
@@ -22,22 +23,11 @@ def open_raw(head: Head, dtype: np.dtype[Any] | None) -> TokenFile:
             f"{head.path} has {head.size:,} bytes, which is no whole number of {dtype} ids. Check "
             "dtype=, and that the file is complete."
         )
-    if dtype.itemsize == 2 and head.size % 4 == 0 and _looks_wider(head):
-        warnings.warn(
-            f"Every second id at the start of {head.path} is tiny, as when 4-byte ids are read as "
-            f'{dtype}. Check whether it needs dtype="uint32".',
-            stacklevel=1,
-        )
+    if doubt := doubt_about(head, dtype):
+        warnings.warn(doubt, stacklevel=1)
     shard = Shard(str(head.path), count, Region(head.path, dtype.str, count))
     return TokenFile(head, dtype.str, shard, raw_kind(dtype))
 
 
 def raw_kind(dtype: np.dtype[Any]) -> str:
     return f"headerless {dtype.name}"
-
-
-def _looks_wider(head: Head) -> bool:
-    """Whether, as 4-byte ids, the first ones would fit a vocabulary of 2**18."""
-    content = head.content
-    is_tiny = len(content) >= 64 and not any(content[3::4]) and max(content[2::4]) < 4
-    return is_tiny and max(content[::4]) >= 4
