@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import check_flags
 from ..store import TokenStore
 from .base import Chunking, Layout, Rows, Spans
 from .plans import Plan
@@ -14,14 +15,23 @@ from .plans import Plan
 
 @dataclass(frozen=True)
 class BestFit(Chunking):
-    """Whole, isolated documents packed into rows with little padding (Ding et al., 2024).
+    """Whole documents packed into rows with little padding (Ding et al., 2024).
 
     Only a document longer than a row is split, and no token is lost.
+
+    Args:
+        isolate_documents: Keep documents in a row from attending to, or predicting, each other.
     """
+
+    isolate_documents: bool = True
+
+    def __post_init__(self) -> None:
+        check_flags(self, "isolate_documents")
 
     def apply(self, store: TokenStore, layout: Layout) -> Rows:
         self._require_documents(store)
-        return _BestFitRows(Plan("best fit", store, layout, _work_out), len(store), layout.width)
+        plan = Plan("best fit", store, layout, _work_out)
+        return _BestFitRows(plan, len(store), layout.width, self.isolate_documents)
 
 
 def _work_out(bounds: NDArray[np.int64], width: int) -> NDArray[np.int64]:
@@ -65,9 +75,8 @@ def _count_within(counts: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 class _BestFitRows(Rows):
-    isolates = True
-
-    def __init__(self, plan: Plan, tokens: int, width: int) -> None:
+    def __init__(self, plan: Plan, tokens: int, width: int, isolates: bool) -> None:
+        self.isolates = isolates
         self._plan = plan
         self.count = int(plan.values[0])
         self.padded = self.count * width - tokens

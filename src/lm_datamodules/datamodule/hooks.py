@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 
 from ..errors import UserError, check_choice, whole_number
+from ..isolation import guard_if_isolated
 from ..loading.batches import Batch
 from ..loading.dataset import RowDataset
 from ..loading.loaders import Workers, batch_loader, predict_loader
@@ -64,6 +65,8 @@ class RowsDataModule(SplitsDataModule):
             on_all_ranks(lambda: self._open(stage))
         else:
             self._open(stage)
+        if self._stage:
+            guard_if_isolated(self.trainer, map(self._dataset, self._needed(stage)), self.seq_len)
         if self._stage == "fit":
             pace_for(self._start_run(self.trainer).order, self._ranks().size, self.batch_size)
 

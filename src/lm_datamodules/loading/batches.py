@@ -1,7 +1,10 @@
 """The two batch formats. No two tensors of a batch share memory."""
 
-from collections.abc import Callable
+import sys
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -11,6 +14,8 @@ from .token_rows import TokenRows
 
 Batch: TypeAlias = dict[str, Any] | tuple[torch.Tensor, ...]
 IGNORED = -100
+# Whatever in this process tells FlashAttention where documents end.
+flash_guards: WeakSet[Any] = WeakSet()
 
 
 def hf_batch(rows: TokenRows) -> Batch:
@@ -20,7 +25,8 @@ def hf_batch(rows: TokenRows) -> Batch:
     }
     if rows.positions is not None:
         # Transformers isolates documents only without an attention mask and without a cache.
-        return batch | {"position_ids": torch.from_numpy(rows.positions), "use_cache": False}
+        batch |= {"position_ids": torch.from_numpy(rows.positions), "use_cache": False}
+        return warn_of_flash(batch)
     mask = np.empty_like(rows.tokens)
     mask[:] = 1 if rows.is_real is None else rows.is_real
     batch["attention_mask"] = torch.from_numpy(mask)
@@ -32,7 +38,7 @@ def xy_batch(rows: TokenRows) -> Batch:
     arrays = [rows.tokens[:, :-1].copy(), _labels(rows.tokens[:, 1:], is_target)]
     if rows.positions is not None:
         arrays.append(rows.positions[:, :-1].copy())
-    return tuple(map(torch.from_numpy, arrays))
+    return warn_of_flash(tuple(map(torch.from_numpy, arrays)))
 
 
 FORMATS: dict[str, Callable[[TokenRows], Batch]] = {"hf": hf_batch, "xy": xy_batch}
@@ -43,6 +49,32 @@ def only_row(batch: Batch) -> Batch:
     if isinstance(batch, tuple):
         return tuple(tensor[0] for tensor in batch)
     return {key: value[0] for key, value in batch.items() if isinstance(value, torch.Tensor)}
+
+
+def positions_of(batch: object) -> torch.Tensor | None:
+    """The positions in a batch of either format, if it isolates documents."""
+    found = None
+    if isinstance(batch, Mapping):
+        found = batch.get("position_ids")
+    elif isinstance(batch, tuple | list) and len(batch) == 3:
+        found = batch[2]
+    return found if isinstance(found, torch.Tensor) else None
+
+
+def warn_of_flash(batch: Batch) -> Batch:
+    """`batch`, with a warning if a model that we were never shown seems about to let it leak."""
+    # Transformers loads the kernels when a model that uses them is made.
+    flash = sys.modules.get("transformers.modeling_flash_attention_utils")
+    if getattr(flash, "_loaded_implementation", None) and not flash_guards:
+        positions = positions_of(batch)
+        if positions is not None and len(positions) > 1:
+            warnings.warn(
+                "With FlashAttention, documents leak into each other in a batch of several rows. "
+                "Call lm_datamodules.keep_documents_apart(model) first, or give the Trainer "
+                "the DataModule itself.",
+                stacklevel=1,
+            )
+    return batch
 
 
 def _labels(tokens: NDArray[np.int64], is_target: NDArray[np.bool_] | None) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from .batches import Batch
+from .batches import Batch, warn_of_flash
 from .dataset import RowDataset
 from .samplers import PredictSampler, RankSampler
 
@@ -29,7 +29,8 @@ class BatchLoader(DataLoader[Batch]):
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # Lazy: Lightning calls iter() before it restores a checkpoint, and workers would prefetch.
         if self.num_workers or self.pin_memory:
-            yield from super().__iter__()
+            # A spawned worker knows nothing of the model.
+            yield from map(warn_of_flash, super().__iter__())
         else:
             # The stock iterator's bookkeeping takes a third as long as the gather itself.
             yield from map(self.dataset.__getitem__, self.sampler)

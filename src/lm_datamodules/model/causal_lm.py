@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from ..errors import UserError, check_choice, whole_number
+from ..isolation.flash import supply_document_ends
+from ..isolation.guard import guard_isolation
 from ..loading.batches import IGNORED
 from ..perplexity.metric import in_float64, next_tokens, precise_losses, token_losses
 from ..perplexity.models import Logits, check_model
@@ -74,6 +76,7 @@ class CausalLM(LightningModule):
         self.max_new_tokens = whole_number("max_new_tokens", max_new_tokens)
         self.model = build_network(model, vocab_size)
         check_model(self.model)
+        supply_document_ends(self.model)
         self._sums: dict[int, Tensor] = {}
 
         self.save_hyperparameters(ignore="model")
@@ -96,6 +99,8 @@ class CausalLM(LightningModule):
         position_ids: Tensor | None = None,
     ) -> Tensor:
         """The logits, `[rows, positions, vocabulary]`."""
+        if position_ids is not None and not torch.compiler.is_compiling():
+            supply_document_ends(self.model)  # The attention may have been switched.
         return Logits(self.model)(input_ids, attention_mask, position_ids)
 
     def setup(self, stage: str) -> None:
@@ -103,6 +108,8 @@ class CausalLM(LightningModule):
         tokenizer = self._from_datamodule("_tokenizer")
         seq_len = None if stage == "predict" else self._from_datamodule("seq_len")
         check_model(self.model, vocab_size=getattr(tokenizer, "vocab_size", None), seq_len=seq_len)
+        if self._trainer is not None:
+            guard_isolation(self._trainer)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The loss, scaled so that every token of the global batch has the same weight."""

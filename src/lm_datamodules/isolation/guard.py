@@ -1,0 +1,132 @@
+"""Check a Trainer's module before it gets a batch of isolated documents."""
+
+import warnings
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedModel
+
+from ..loading.batches import flash_guards, positions_of
+from ..perplexity.scorer import evaluating
+from .flash import supply_document_ends, uses_flash
+from .probe import WITHOUT_ISOLATION, find_leak, refuse
+
+
+def guard_isolation(trainer: Trainer, width: int | None = None) -> None:
+    """Check as this run starts if its rows' `width` is given, or else at an isolated batch."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    guard = next((each for each in callbacks if isinstance(each, IsolationGuard)), None)
+    if guard is None:
+        callbacks.insert(0, guard := IsolationGuard())
+    guard.width = width or guard.width
+    flash_guards.add(guard)
+
+
+class IsolationGuard(Callback):
+    """Measures the module once a run, and then looks at how its first step calls the model."""
+
+    def __init__(self) -> None:
+        self._hooks: list[RemovableHandle] = []
+        self._reset()
+
+    def _reset(self, *_: Any, **__: Any) -> None:
+        self._unhook()
+        flash_guards.discard(self)
+        self.width: int | None = None
+        self._is_measured = False
+        self._watched_steps: set[object] = set()
+        self._faults: list[str | None] = []
+
+    def _on_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.width:
+            self._measure(trainer, pl_module, self.width)
+
+    def _on_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        self._unhook()
+        step = trainer.state.stage
+        if self not in flash_guards or step in self._watched_steps:
+            return
+        if (positions := positions_of(batch)) is not None:
+            self._measure(trainer, pl_module, positions.shape[-1])
+            self._watched_steps.add(step)
+            self._faults = []
+            self._hooks = [
+                part.register_forward_pre_hook(self._note_call, with_kwargs=True)
+                for part in pl_module.modules()
+                if isinstance(part, PreTrainedModel)
+            ]
+
+    def _on_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        self._unhook()
+        faults, self._faults = self._faults, []
+        if faults and all(faults):
+            warnings.warn(
+                f"Documents leak into each other: {type(pl_module).__name__} calls its model "
+                f"{faults[0]}. Pass the batch's position_ids, use_cache=False and no "
+                f"attention_mask, or use {WITHOUT_ISOLATION}.",
+                stacklevel=1,
+            )
+
+    # Not `on_fit_start`, before which a sharded model has not been given its checkpoint.
+    on_train_start = on_validation_start = on_test_start = _on_start
+    on_train_batch_start = on_validation_batch_start = _on_batch_start
+    on_test_batch_start = on_predict_batch_start = _on_batch_start
+    on_train_batch_end = on_validation_batch_end = _on_batch_end
+    on_test_batch_end = on_predict_batch_end = _on_batch_end
+    teardown = on_exception = _reset
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _note_call(self, transformer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling():
+            self._faults.append(_fault(transformer, kwargs))
+
+    def _measure(self, trainer: Trainer, pl_module: LightningModule, width: int) -> None:
+        if self._is_measured:
+            return
+        self._is_measured = True
+        supply_document_ends(pl_module)
+        strategy, found = trainer.strategy, []
+
+        def measure(ids: Tensor) -> Tensor:
+            with trainer.precision_plugin.forward_context():
+                found.append(find_leak(pl_module, strategy.root_device, width))
+            return ids
+
+        wrapper, nothing = strategy.model, torch.zeros(1, device=strategy.root_device)
+        # DDP's weights are whole, and a pass through it would shift when buffers are synced.
+        if wrapper in (None, pl_module) or isinstance(wrapper, nn.parallel.DistributedDataParallel):
+            measure(nothing)
+        else:
+            assert wrapper is not None
+            # Lightning can redirect the wrapper's forward only to an attribute of the module.
+            vars(pl_module)["_measure_isolation"] = measure
+            try:
+                with evaluating(wrapper, strategy.root_device):
+                    strategy._forward_redirection(wrapper, pl_module, "_measure_isolation", nothing)
+            finally:
+                del vars(pl_module)["_measure_isolation"]
+        refuse(found[0])
+
+
+def _fault(transformer: Any, kwargs: dict[str, Any]) -> str | None:
+    """What in this call keeps a Transformers model from isolating documents, if anything."""
+    mask = kwargs.get("attention_mask")
+    if mask is not None:
+        return "with an attention_mask" if getattr(mask, "ndim", None) == 2 else None
+    if kwargs.get("position_ids") is None:
+        return "without position_ids"
+    caches = kwargs.get("use_cache")
+    if caches is None:
+        caches = getattr(transformer.config.get_text_config(), "use_cache", False)
+    drops_cache = transformer.training and transformer.is_gradient_checkpointing
+    return "with its cache on" if caches and not (drops_cache or uses_flash(transformer)) else None
