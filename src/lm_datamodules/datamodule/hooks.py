@@ -22,6 +22,7 @@ from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, Predic
 from ..loading.state import DataState
 from .agreement import on_all_ranks
 from .fit import FitLoader, FitRun, FitSampler, checkpoint_being_loaded
+from .means import ExactMeans
 from .members import SplitsDataModule
 from .splits import SPLITS
 
@@ -67,6 +68,9 @@ class RowsDataModule(SplitsDataModule):
             self._open(stage)
         if self._stage:
             guard_if_isolated(self.trainer, map(self._dataset, self._needed(stage)), self.seq_len)
+            callbacks = self.trainer.callbacks  # type: ignore[union-attr]
+            if in_process_group() and not any(isinstance(one, ExactMeans) for one in callbacks):
+                callbacks.insert(0, ExactMeans())
         if self._stage == "fit":
             pace_for(self._start_run(self.trainer).order, self._ranks().size, self.batch_size)
 
@@ -189,6 +193,7 @@ class RowsDataModule(SplitsDataModule):
 
     def _eval_loader(self, dataset: RowDataset, ranks: Any) -> Any:
         sampler = EvalSampler(len(dataset), self._eval_batch_size, ranks)
+        sampler.is_guarded = self._stage is not None
         return batch_loader(dataset, sampler, self._workers())
 
     def _order(self) -> Order:

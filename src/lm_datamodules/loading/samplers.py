@@ -1,5 +1,6 @@
 """Dealing rows out to ranks. The training and evaluation samplers yield a batch at a time."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -80,12 +81,41 @@ class EvalSampler(RankSampler):
     def __init__(self, rows: int, batch_size: int, ranks: Callable[[], Ranks]) -> None:
         super().__init__(batch_size, ranks)
         self.rows = rows
+        # Whether a Trainer that uses it has been made to average unequal shares rightly.
+        self.is_guarded = False
 
     def __len__(self) -> int:
         return -(-self.rows // (self.num_replicas * self.batch_size))
 
+    @property
+    def mine(self) -> range:
+        return range(self.rank, self.rows, self.num_replicas)
+
+    @property
+    def needs_filler(self) -> bool:
+        return self.rows // self.num_replicas < len(self)
+
+    def filler_advice(self) -> str:
+        fix = "Raise eval_batch_size" if self.rows > self.num_replicas else "Evaluate on more rows"
+        return (
+            f"{self.rows:,} evaluation rows do not go round {self.num_replicas} ranks, so some get "
+            f"a filler row with no target, whose mean loss is NaN. {fix} to avoid it, or sum the "
+            "loss over targets, as TokenPerplexity does."
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """A Trainer calls this, and a loop that sums for itself has no reason to."""
+        if not self.is_guarded and self.rows % self.num_replicas and self.rank == 0:
+            warnings.warn(
+                f"{self.num_replicas} ranks hold unequal shares of {self.rows:,} evaluation rows, "
+                "which self.log(sync_dist=True) averages wrongly. Give the Trainer this DataModule "
+                "as datamodule=, not its loader, or set max_eval_samples= to a multiple of "
+                f"{self.num_replicas}.",
+                stacklevel=1,
+            )
+
     def __iter__(self) -> Iterator[Any]:
-        mine = range(self.rank, self.rows, self.num_replicas)
+        mine = self.mine
         for later_batches in reversed(range(len(self))):
             # Hold a row back for each batch to come, as far as the rows go.
             taken = mine[: max(1, min(self.batch_size, len(mine) - later_batches))]

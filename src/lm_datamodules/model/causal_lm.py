@@ -51,6 +51,8 @@ class CausalLM(LightningModule):
         model: The network.
     """
 
+    _counts_only_targets = True
+
     def __init__(
         self,
         model: str | Path | dict[str, Any] | PretrainedConfig | nn.Module,

@@ -61,6 +61,7 @@ class TokenPerplexity(Metric):
         kwargs: Passed to `torchmetrics.Metric`.
     """
 
+    _counts_only_targets = True
     is_differentiable = False
     higher_is_better = False
     full_state_update = False
