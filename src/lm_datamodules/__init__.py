@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .corpora.token_files import TokenFilesDM
     from .corpora.wikitext import WikiTextDM
     from .datamodule import LMDataModule
+    from .isolation.probe import keep_documents_apart
     from .model import CausalLM
     from .perplexity.calibration import calibration_samples
     from .perplexity.callback import PerplexityCallback
@@ -64,6 +65,7 @@ _MODULES = {
     "WikiTextDM": "corpora.wikitext",
     "calibration_samples": "perplexity.calibration",
     "evaluate_perplexity": "perplexity.evaluate",
+    "keep_documents_apart": "isolation.probe",
     "load_slice": "perplexity.slices",
 }
 
@@ -98,6 +100,7 @@ __all__ = [
     "WikiTextDM",
     "calibration_samples",
     "evaluate_perplexity",
+    "keep_documents_apart",
     "load_slice",
 ]
 

@@ -112,3 +112,14 @@ def test_a_word_that_cannot_be_cut_is_refused_past_the_limit(tmp_path, family):
     assert stored(write_jsonl(tmp_path / "a.jsonl", [text]), tokenizer) == plainly(tokenizer, text)
     with pytest.raises(UserError, match=f"{word[:30]}.* no place where .* shorter rows"):
         stored(write_jsonl(tmp_path / "b.jsonl", [word * 3]), tokenizer)
+
+
+@pytest.mark.usefixtures("small_limit")
+def test_the_refusal_names_the_file(tmp_path):
+    text = "ACGT" * 2**19
+    write_jsonl(tmp_path / "a.jsonl", ["fox"])
+    write_jsonl(tmp_path / "b.jsonl", ["dog", text])
+    (tmp_path / "c.txt").write_text(text)
+    for name in ("b.jsonl", "c.txt"):
+        with pytest.raises(UserError, match=f"{name}: the text from 'ACGT"):
+            stored([tmp_path / "a.jsonl", tmp_path / name], tokenizer_of("wordpiece"))

@@ -57,6 +57,10 @@ class Rows(ABC):
     def spans(self, draws: NDArray[np.int64]) -> Spans:
         """A draw is `pass * count + row`, since a row may differ from pass to pass."""
 
+    def doubtful(self) -> NDArray[np.int64]:
+        """The rows, in order, whose pieces may all be too short to hold a target."""
+        return np.empty(0, np.int64)
+
 
 class Chunking(ABC):
     """A way of cutting tokens into rows."""

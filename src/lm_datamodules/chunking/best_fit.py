@@ -87,3 +87,9 @@ class _BestFitRows(Rows):
         per_row = firsts[rows + 1] - firsts[rows]
         starts, lengths = pieces[np.repeat(firsts[rows], per_row) + _count_within(per_row)].T
         return Spans(starts.tolist(), lengths.tolist(), per_row.tolist())
+
+    def doubtful(self) -> NDArray[np.int64]:
+        # Rows start with their longest piece, and come in falling order of it.
+        firsts, lengths = self._plan.values[1:], self._plan.values[self.count + 3 :: 2]
+        first = bisect_left(range(self.count), True, key=lambda row: lengths[firsts[row]] == 1)
+        return np.arange(first, self.count)

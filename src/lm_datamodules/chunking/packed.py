@@ -1,5 +1,6 @@
 """Documents end to end, cut into rows of one length."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,6 +45,12 @@ class Packed(Chunking):
             raise UserError(
                 f"{self} needs a BOS. Pass a tokenizer with one, or name it: bos_token=."
             )
+        if self.start_with_bos and store.read(0, 1).tolist() == [layout.bos]:
+            warnings.warn(
+                f"The documents start with BOS already, so {self} gives two to a row that starts "
+                "at one. Pass add_bos=False, or leave start_with_bos out.",
+                stacklevel=1,
+            )
         return _PackedRows(self, len(store), layout)
 
 
@@ -76,3 +83,6 @@ class _PackedRows(Rows):
         if self._keeps_tail:
             return Spans(starts.tolist(), np.minimum(self._length, self._tokens - starts).tolist())
         return Spans(starts.tolist(), [self._length] * len(starts))
+
+    def doubtful(self) -> NDArray[np.int64]:
+        return np.arange(max(0, self.count - self._keeps_tail), self.count)

@@ -38,3 +38,6 @@ class _DocumentRows(Rows):
         rows, bounds = draws % self.count, self._plan.values
         starts = bounds[rows]
         return Spans(starts.tolist(), np.minimum(bounds[rows + 1] - starts, self._width).tolist())
+
+    def doubtful(self) -> NDArray[np.int64]:
+        return np.flatnonzero(np.diff(self._plan.values[:-1]) == 1)

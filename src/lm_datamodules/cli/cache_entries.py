@@ -18,7 +18,7 @@ _KEY = re.compile("[0-9a-f]{24}")
 _SMALL_FOLDERS = {
     "alphabets": 'the characters of corpora, for "char"',
     "downloads": "files from outside the Hub",
-    "listings": "the file lists of Hub repositories, which offline runs need",
+    "listings": "file lists of Hub repositories, which offline runs need, and checks of files",
     "plans": "row plans of BestFit and PerDocument",
 }
 # Locks, and files that another process may still be writing.

@@ -1,7 +1,7 @@
 """`lm-datamodules perplexity`: score a model on standard slices or on your own text."""
 
 import math
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from pathlib import Path
 
 from ..errors import UserError
@@ -20,7 +20,8 @@ def main(argv: list[str]) -> None:
     from ..perplexity.slices import DEFAULT_SLICES, Slice
     from .perplexity_model import ModelSource, choose_device
 
-    own = [Slice(path, path=path, text_column=args.text_column) for path in args.text]
+    reading = {"text_column": args.text_column, "quoting": args.quoting}
+    own = [Slice(path, path=path, **reading) for path in args.text]
     names = ("seq_len", "max_windows", "stride", "batch_size", "start_with_bos")
     options = {name: getattr(args, name) for name in names}
     # All that can fail without the weights does so before they load.
@@ -64,6 +65,11 @@ def _parser() -> ArgumentParser:
         help="Your own text: each file, folder or glob is a slice.",
     )
     add("--text_column", default="text", help="With --text, the field that holds the text.")
+    add(
+        "--quoting",
+        action=BooleanOptionalAction,
+        help="With --text, whether quotes in CSV and TSV files enclose fields.",
+    )
     add("--json", metavar="FILE", help="Also save every field of the results here.")
     add("--tokenizer", help="By default the model's own or, for a checkpoint, its DataModule's.")
     add("--seq_len", type=int, help="By default the slice's, or the model's context if shorter.")

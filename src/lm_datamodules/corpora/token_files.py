@@ -11,9 +11,9 @@ from ..datamodule.splits import Share, plan_splits
 from ..errors import UserError
 from ..reporting import counted
 from ..sources.paths import PathsLike
-from ..store import TokenStore
+from ..store import TokenStore, load_shared_tokenizer
 from ..store.foreign import TokenFile, open_splits, parse_dtype, store_of
-from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
+from ..tokenization import Tokenizer, TokenizerLike
 
 # Options that work on text, and the values that leave finished tokens as they are.
 _TEXT_OPTIONS = {
@@ -70,7 +70,8 @@ class TokenFilesDM(LMDataModule, _PathFirst):
     def _check_options(self) -> None:
         super()._check_options()
         for name, harmless in _TEXT_OPTIONS.items():
-            if (value := getattr(self, name)) not in harmless:
+            seeds_sample = name == "split_seed" and self.limit_by == "sample"
+            if (value := getattr(self, name)) not in harmless and not seeds_sample:
                 raise UserError(
                     f"{name}={value!r} does not apply to token files, whose ids are served as they "
                     "are and split by position. Leave it out."
@@ -91,7 +92,8 @@ class TokenFilesDM(LMDataModule, _PathFirst):
                 f"This {type(self).__name__} has no tokenizer, so it does not know its vocabulary. "
                 'Pass the one that wrote the files, such as tokenizer="openai-community/gpt2".'
             )
-        return load_tokenizer(self.tokenizer, self.bos_token, self.eos_token, self.pad_token)
+        tokens = self.bos_token, self.eos_token, self.pad_token
+        return load_shared_tokenizer(self.tokenizer, self._cache, *tokens)
 
     @cached_property
     def _files(self) -> dict[str, list[TokenFile]]:

@@ -44,6 +44,7 @@ class Options(LightningDataModule):
         shuffle: Whether training rows come in a new order each pass.
         chunking: How tokens become rows. By default, `Packed()`.
         eval_chunking: The same for evaluation. By default, `chunking` without its randomness.
+        drop_targetless_rows: Leave out rows with nothing to predict, such as one token alone.
         batch_format: "hf" for a dict that `model(**batch)` takes, or "xy" for inputs and targets.
         add_bos: Whether a document starts with BOS. By default, if the tokenizer adds one.
         add_eos: Whether a document ends with EOS.
@@ -76,6 +77,7 @@ class Options(LightningDataModule):
     shuffle: bool = True
     chunking: Chunking | None = None
     eval_chunking: Chunking | None = None
+    drop_targetless_rows: bool = False
     batch_format: Literal["hf", "xy"] = "hf"
     add_bos: bool | None = None
     add_eos: bool = True
@@ -114,7 +116,8 @@ class Options(LightningDataModule):
         for name, minimum in (_MINIMUMS | _OPTIONAL_MINIMUMS).items():
             if (value := getattr(self, name)) is not None or name in _MINIMUMS:
                 setattr(self, name, whole_number(name, value, minimum))
-        check_flags(self, "shuffle", "add_eos", *["add_bos"] * (self.add_bos is not None))
+        check_flags(self, "shuffle", "add_eos", "drop_targetless_rows")
+        check_flags(self, *["add_bos"] * (self.add_bos is not None))
         for name in _TEXTS:
             if not isinstance(value := getattr(self, name, None), str | None):
                 raise UserError(f"{name}={value!r} is not valid. Pass a string.")

@@ -133,9 +133,8 @@ class LMDataModule(RowsDataModule):
     def _make_dataset(self, split: str, executor: Executor | None = None) -> ChunkedDataset:
         sample = None if split == "train" else self.max_eval_samples
         store = self._store(split, executor)
-        return ChunkedDataset(
-            store, self._chunking(split), self._layout(), self.batch_format, sample
-        )
+        chunking, drops = self._chunking(split), self.drop_targetless_rows
+        return ChunkedDataset(store, chunking, self._layout(), self.batch_format, sample, drops)
 
     def _layout(self) -> Layout:
         bos, pad = self._bos_and_pad()

@@ -128,5 +128,6 @@ def _fault(transformer: Any, kwargs: dict[str, Any]) -> str | None:
     caches = kwargs.get("use_cache")
     if caches is None:
         caches = getattr(transformer.config.get_text_config(), "use_cache", False)
-    drops_cache = transformer.training and transformer.is_gradient_checkpointing
+    recomputes = (getattr(part, "gradient_checkpointing", False) for part in transformer.modules())
+    drops_cache = transformer.training and any(recomputes)
     return "with its cache on" if caches and not (drops_cache or uses_flash(transformer)) else None

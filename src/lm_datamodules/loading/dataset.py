@@ -1,6 +1,7 @@
 """Map-style datasets of rows."""
 
 import operator
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,11 @@ from .token_rows import TokenRows, read_rows
 
 # Asked for alone by a rank that has run out of rows: any row, with nothing to predict.
 FILLER = -1
+_NO_TARGET = (
+    "A batch has no token to predict, so its mean loss is NaN. Pass drop_targetless_rows=True to "
+    "leave such rows out."
+)
+_CHECKED_AT_ONCE = 1024
 
 
 class RowDataset(Dataset[Batch], ABC):
@@ -41,9 +47,12 @@ class RowDataset(Dataset[Batch], ABC):
 
     def __getitem__(self, index: int | NDArray[np.int64]) -> Batch:
         if not isinstance(index, np.ndarray) or index.ndim == 0:
-            return only_row(self.batch([range(len(self))[operator.index(index)]]))
+            return only_row(self._formatted([range(len(self))[operator.index(index)]]))
         if index[0] != FILLER:
-            return FORMATS[self.batch_format](self.read(index))
+            rows = self.read(index)
+            if rows.lacks_targets():
+                warnings.warn(_NO_TARGET, stacklevel=1)
+            return FORMATS[self.batch_format](rows)
         filler = self.read(np.zeros(1, np.int64))
         filler.is_target = np.zeros(filler.tokens.shape, bool)
         return FORMATS[self.batch_format](filler)
@@ -55,6 +64,9 @@ class RowDataset(Dataset[Batch], ABC):
         """These rows as one batch."""
         return self[np.array(indexes, np.int64)]
 
+    def _formatted(self, indexes: Sequence[int]) -> Batch:
+        return FORMATS[self.batch_format](self.read(np.array(indexes, np.int64)))
+
 
 @dataclass(eq=False)
 class ChunkedDataset(RowDataset):
@@ -65,19 +77,31 @@ class ChunkedDataset(RowDataset):
     layout: Layout
     batch_format: str
     max_rows: int | None = None
+    drops_targetless: bool = False
 
     def __post_init__(self) -> None:
         self.rows = self.chunking.apply(self.store, self.layout)
+        targetless = self._find_targetless()
+        self._targetless = len(targetless)
+        # For each row that is left out, how many of those kept come before it.
+        self._gaps = (targetless - np.arange(len(targetless)))[
+            : None if self.drops_targetless else 0
+        ]
+        self._kept = self.rows.count - len(self._gaps)
         self._sample = None
-        if self.max_rows is not None and self.max_rows < self.rows.count:
-            chosen = permute(np.arange(self.max_rows), self.rows.count, "sample", self.layout.seed)
+        if self.max_rows is not None and self.max_rows < self._kept:
+            chosen = permute(np.arange(self.max_rows), self._kept, "sample", self.layout.seed)
             self._sample = np.sort(chosen)
 
     def __len__(self) -> int:
-        return self.rows.count if self._sample is None else len(self._sample)
+        return self._kept if self._sample is None else len(self._sample)
 
     def spans(self, draws: NDArray[np.int64]) -> Spans:
-        return self.rows.spans(draws if self._sample is None else self._sample[draws])
+        draws = draws if self._sample is None else self._sample[draws]
+        if len(self._gaps):
+            passes, kept = np.divmod(draws, self._kept)
+            draws = passes * self.rows.count + kept + self._gaps.searchsorted(kept, "right")
+        return self.rows.spans(draws)
 
     def read(self, draws: NDArray[np.int64]) -> TokenRows:
         return read_rows(self.store, self.rows, self.layout, self.spans(draws))
@@ -88,7 +112,7 @@ class ChunkedDataset(RowDataset):
             "seq_len": self.layout.seq_len,
             "batch_format": self.batch_format,
             "chunking": str(self.chunking),
-        }
+        } | ({"drop_targetless_rows": True} if len(self._gaps) else {})
 
     def summary(self) -> str:
         store, rows = self.store, self.rows
@@ -98,6 +122,20 @@ class ChunkedDataset(RowDataset):
         notes = [f"{counted(rows.dropped, 'token')} dropped, {padded}"]
         if store.skipped:
             notes.append(f"{counted(store.skipped, 'empty row')} skipped")
+        if self._targetless:
+            fate = "left out" if self.drops_targetless else "kept (see drop_targetless_rows=)"
+            notes.append(f"{counted(self._targetless, 'row')} with no target {fate}")
         if self._sample is not None:
-            notes.append(f"a sample of the {rows.count:,} rows")
+            notes.append(f"a sample of the {self._kept:,} rows")
         return f"{', '.join(counts)} ({'; '.join(notes)})"
+
+    def _find_targetless(self) -> NDArray[np.int64]:
+        """A mask may leave any row without a target, but reading it all is done only on request."""
+        reads_all = self.drops_targetless and self.store.has_loss_mask
+        doubtful = np.arange(self.rows.count) if reads_all else self.rows.doubtful()
+        found = [doubtful[:0]]
+        for start in range(0, len(doubtful), _CHECKED_AT_ONCE):
+            some = doubtful[start : start + _CHECKED_AT_ONCE]
+            rows = read_rows(self.store, self.rows, self.layout, self.rows.spans(some))
+            found.append(some[~rows.with_targets()])
+        return np.concatenate(found)

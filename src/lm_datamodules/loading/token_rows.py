@@ -24,10 +24,20 @@ class TokenRows:
     # Counting from each document's start, if documents are isolated.
     positions: NDArray[np.int64] | None = None
 
+    def with_targets(self) -> NDArray[np.bool_]:
+        """Which rows have a token to predict. A row's first token is never one."""
+        is_target = np.ones(self.tokens.shape, bool) if self.is_target is None else self.is_target
+        return np.asarray(is_target[:, 1:].any(axis=1))
+
+    def lacks_targets(self) -> bool:
+        return (self.is_target is not None or self.tokens.shape[1] < 2) and not any(
+            self.with_targets()
+        )
+
 
 def read_rows(store: TokenStore, rows: Rows, layout: Layout, spans: Spans) -> TokenRows:
     starts, lengths, per_row = spans
-    pieces = _pieces_by_row(store, spans) if rows.isolates else None
+    pieces = _pieces_by_row(store, spans) if rows.isolates or per_row else None
     row_lengths = lengths if per_row is None or pieces is None else [*map(sum, pieces)]
     lead = int(rows.first_token is not None)
     width = max(1 + layout.overlap, *row_lengths) if rows.is_ragged else layout.width
@@ -41,7 +51,7 @@ def read_rows(store: TokenStore, rows: Rows, layout: Layout, spans: Spans) -> To
         block.tokens[:, 0] = rows.first_token
     if store.has_loss_mask:
         block.is_target = _place(store.gather_loss_mask(starts, lengths), shape, lead, is_real, 0)
-    if pieces is not None:
+    if rows.isolates and pieces is not None:
         block.positions = _positions(pieces, lead, width)
         follows_on = block.positions != 0
         block.is_target = follows_on if block.is_target is None else block.is_target & follows_on

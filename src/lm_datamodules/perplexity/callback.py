@@ -14,7 +14,8 @@ from ..corpora.c4 import C4DM
 from ..corpora.mixture import MixtureDM
 from ..errors import UserError, whole_number
 from ..reporting import log
-from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
+from ..store import load_shared_tokenizer
+from ..tokenization import Tokenizer, TokenizerLike
 from .doubts import saved_at
 from .evaluation import Evaluation, Plan
 from .models import LogitsFn
@@ -165,8 +166,8 @@ class PerplexityCallback(Callback):
                 "PerplexityCallback found no tokenizer on the Trainer's DataModule. Pass one, as "
                 'in PerplexityCallback(tokenizer="openai-community/gpt2").'
             )
-        cache_dir = self._cache_dir or getattr(datamodule, "cache_dir", None)
-        return load_tokenizer(tokenizer), cache_root(cache_dir)
+        cache = cache_root(self._cache_dir or getattr(datamodule, "cache_dir", None))
+        return load_shared_tokenizer(tokenizer, cache), cache
 
     def _planned(self, trainer: Trainer, pl_module: LightningModule) -> Plan:
         if self._plan is None:

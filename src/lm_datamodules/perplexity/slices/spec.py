@@ -28,6 +28,7 @@ class Slice:
         text: A document, or a list of them.
         path: A file, a folder, a glob or a list of them, in any format that `TextFilesDM` reads.
         text_column: With `path`, the field or column that holds a document's text.
+        quoting: With `path`, False if quotes in CSV and TSV files are ordinary text.
         split: "train", "val" or "test" of `data`.
         data: A DataModule. In `PerplexityCallback`, None is the Trainer's own.
         repo: For a named slice, another repository with its layout, or a folder with a copy.
@@ -39,6 +40,7 @@ class Slice:
     text: str | list[str] | None = None
     path: PathsLike | None = None
     text_column: str = "text"
+    quoting: bool | None = None
     split: str | None = None
     data: Any = None
     repo: str | os.PathLike[str] | None = None
@@ -74,7 +76,7 @@ class Slice:
             named = SLICES[self.name]
             return replace(named, text=relocated(named.text, self.repo, self.revision))
         if self.path is not None:
-            files = FileText(self.path, TextOptions(self.text_column))
+            files = FileText(self.path, TextOptions(self.text_column), self.quoting)
             return Stream(self.name, files, special_tokens=True)
         if self.text is not None:
             documents = (self.text,) if isinstance(self.text, str) else tuple(self.text)

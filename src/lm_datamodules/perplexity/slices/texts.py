@@ -4,13 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ...cache import digest_of
+from ...reporting import log
 from ...sources.base import Source
+from ...sources.file_checks import doubts_about
 from ...sources.files import FileSource
-from ...sources.formats import TextOptions, is_text_file
+from ...sources.formats import TextOptions, is_packed_text, is_text_file
 from ...sources.hub import HubSource, Repository
 from ...sources.iterables import IterableSource
 from ...sources.paths import PathsLike, find_files
@@ -55,9 +58,13 @@ class HubText(Text):
 class FileText(Text):
     path: PathsLike
     options: TextOptions
+    quoting: bool | None = None
 
     def open(self, cache: Path) -> tuple[Source, Origin]:
-        source = FileSource(find_files(self.path, "path", is_text_file), self.options)
+        paths = find_files(self.path, "path", is_text_file, is_packed_text)
+        source = FileSource(paths, self.options, self.quoting, cache)
+        for doubt in islice(doubts_about(source.files, cache), 5):
+            log.warning("The slice %s", doubt)
         return source, Origin(source.label)
 
 

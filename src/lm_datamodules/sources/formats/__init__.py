@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..base import Block
+from ..named import naming_long_texts
 from .kinds import (
     ROW_FORMATS,
     format_of,
@@ -31,7 +32,7 @@ __all__ = [
 
 
 def read_file(file: TextFile, start: int = 0, stop: int | None = None) -> Iterator[Block]:
-    return format_of(file).read(file, start, stop)
+    return naming_long_texts(format_of(file).read(file, start, stop), file.path)
 
 
 def read_records(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import UserError
+from ...reporting import printable
 from ..shard import Region, Shard
 from .token_file import Head, TokenFile
 from .width import doubt_about
@@ -24,7 +25,7 @@ def open_raw(head: Head, dtype: np.dtype[Any] | None) -> TokenFile:
             "dtype=, and that the file is complete."
         )
     if doubt := doubt_about(head, dtype):
-        warnings.warn(doubt, stacklevel=1)
+        warnings.warn(printable(doubt), stacklevel=1)
     shard = Shard(str(head.path), count, Region(head.path, dtype.str, count))
     return TokenFile(head, dtype.str, shard, raw_kind(dtype))
 
