@@ -239,3 +239,31 @@ def test_names_that_are_not_text(caplog):
         for shown in (caplog.text, str(empty.value), str(missing.value), str(bar)):
             assert "caf\\udce9\\x1b[2J" in shown
             assert "\x1b[2J" not in shown
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("a.tsv", 'id\ttext\n1\t"Hi"\n', "quoting=False"), ("a.txt", LINES, "JSON Lines")],
+)
+def test_doubts_are_told_of_files_in_an_archive(name, content, message, caplog):
+    write("a.zip", as_zip({name: content}))
+    for _ in ("cold", "warm"):
+        caplog.clear()
+        documents("a.zip")
+        assert f"a.zip/{name}" in caplog.text
+        assert message in caplog.text
+
+
+def test_splits_with_a_prefix_are_not_read_as_one():
+    with pytest.raises(UserError, match="holds both"):
+        documents(write("a.zip", as_zip({"news_train.txt": "a", "news_test.txt": "b"})))
+
+
+def test_quoted_code_with_tabs_is_one_field():
+    path = write("a.tsv", 'id\ttext\n1\t"def f():\n\treturn 1"\n')
+    assert documents(path) == ["def f():\n\treturn 1"]
+
+
+def test_a_stray_tab_does_not_hide_joined_rows():
+    with pytest.raises(UserError, match="quoting=False"):
+        documents(write("a.tsv", SPEECH.replace("Nobody ", "Nobody\t")))

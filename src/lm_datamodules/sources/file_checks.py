@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def doubts_about(files: Sequence[TextFile], cache: Path | None) -> Iterator[str]
     for file in filter(is_delimited, files):
         yield from _survey(file, cache).doubts
     for file in files[:: -(-len(files) // _SAMPLED_FILES)]:
+        if kind_of(file) in ARCHIVES:
+            yield from _kept("members", [file], cache, partial(_look_into, file))["doubts"]
         if kind_of(file) != ".txt":
             continue
         if starts_as_json_lines(file):
@@ -44,6 +47,15 @@ def doubts_about(files: Sequence[TextFile], cache: Path | None) -> Iterator[str]
                 f"reads {file.name} as plain text, with all its XML and wiki markup. To train on "
                 "the articles, extract them first, as `wikiextractor --json` does."
             )
+
+
+def _look_into(archive: TextFile) -> dict[str, Any]:
+    doubts: list[str] = []
+    # A fault is for the reading to report, if it gets that far.
+    with suppress(UserError):
+        for member, _ in islice(leaves_of(archive), _SAMPLED_FILES):
+            doubts += doubts_about([member], None)
+    return {"doubts": doubts}
 
 
 def check_separator(files: Sequence[TextFile], cache: Path | None) -> None:

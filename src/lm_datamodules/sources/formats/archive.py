@@ -20,8 +20,8 @@ from .text_file import TextFile
 
 # OpenWebText is a tar of tars. An archive can also be made to hold itself.
 MAX_DEPTH = 3
-_TRAIN = re.compile(r"(^|[/.])train($|[./]|[-_]\d)", re.IGNORECASE)
-_HELD_OUT = re.compile(r"(^|[/.])(val|valid|validation|dev|test)($|[./]|[-_]\d)", re.IGNORECASE)
+_TRAIN = re.compile(r"(^|[-_/.])train($|[./]|[-_]\d)", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(^|[-_/.])(val|valid|validation|dev|test)($|[./]|[-_]\d)", re.IGNORECASE)
 # zipfile raises RuntimeError for a password or a method that it lacks.
 _ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError, UnicodeError)
 

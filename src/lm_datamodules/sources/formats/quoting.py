@@ -29,15 +29,24 @@ class QuoteWatch:
         if unquoted == [row]:
             return False
         fits = all(len(fields) == len(row) for fields in unquoted)
-        if fits and len(unquoted) > 1 and len(row) > 1:
+        # Code that is indented with tabs is no run of rows, where the row has a first field.
+        is_indented = bool(row[0]) and any(text.startswith("\t") for text in lines[1:])
+        if fits and len(unquoted) > 1 and len(row) > 1 and not is_indented:
             # Prose has commas but few tabs, so CSV takes more: a column of numbers.
             columns = zip(*unquoted, strict=True)
             return self._is_tsv or any(all(map(str.isdigit, column)) for column in columns)
+        if self._is_tsv and len(unquoted) > 1 and all(_is_numbered(fields) for fields in unquoted):
+            # A stray tab in one of the rows proves nothing about the quotes.
+            return True
         if not fits or any('"' in value for value in row if _doubled(value) in lines[0]):
             self._is_proven, self.doubtful_line = True, 0
         elif self._is_tsv:
             self.doubtful_line = self.doubtful_line or line
         return False
+
+
+def _is_numbered(fields: list[str]) -> bool:
+    return len(fields) > 1 and fields[0].isdigit()
 
 
 def _doubled(value: str) -> str:
