@@ -227,6 +227,51 @@ def test_a_module_that_cannot_be_measured_is_warned_of():
         keep_documents_apart(Masked())
 
 
+class WithSpareForward(LightningModule):
+    def __init__(self, model, step):
+        super().__init__()
+        self.model, self.step = model, step
+
+    def forward(self, input_ids, position_ids=None):
+        return self.model(input_ids, position_ids=position_ids).logits
+
+    def training_step(self, batch, batch_idx):
+        return self.step(self, batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def test_a_forward_that_leaks_is_refused_only_if_the_step_does_as_it_does(path):
+    def direct(module, batch):
+        return module.model(**batch).loss
+
+    def through_forward(module, batch):
+        return module(batch["input_ids"], batch["position_ids"]).mean()
+
+    trainer = quiet_trainer(max_steps=2)
+    trainer.fit(WithSpareForward(network(), direct), data_of(path))
+    assert trainer.global_step == 2
+    for kind, step in (("llama", through_forward), ("bloom", direct)):
+        trainer = quiet_trainer(max_steps=2)
+        with pytest.raises(UserError, match="lets them leak"):
+            trainer.fit(WithSpareForward(network(kind), step), data_of(path))
+        assert trainer.global_step == 0
+
+
+def test_a_network_that_names_its_positions_otherwise_is_not_refused():
+    class Inner(Running):
+        def forward(self, ids, positions=None):
+            return super().forward(ids) if positions is None else self.table(ids)
+
+    class ForInference(WithSpareForward):
+        def forward(self, ids):
+            return self.model(ids)
+
+    with pytest.warns(UserWarning, match="could not be measured"):
+        keep_documents_apart(ForInference(Inner(), None))
+
+
 class Sharded(Own):
     def configure_model(self):
         for part in (*self.model.model.layers, self.model):

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
 from ..loading.batches import flash_guards, positions_of
+from ..perplexity.models import find_transformer
 from ..perplexity.scorer import evaluating
 from .flash import supply_document_ends, uses_flash
 from .probe import WITHOUT_ISOLATION, find_leak, refuse
@@ -37,6 +38,8 @@ class IsolationGuard(Callback):
         flash_guards.discard(self)
         self.width: int | None = None
         self._is_measured = False
+        # Named if its forward leaks only by how it calls its model: the steps may go round it.
+        self._suspect: str | None = None
         self._watched_steps: set[object] = set()
         self._faults: list[str | None] = []
 
@@ -54,16 +57,13 @@ class IsolationGuard(Callback):
         if (positions := positions_of(batch)) is not None:
             self._measure(trainer, pl_module, positions.shape[-1])
             self._watched_steps.add(step)
-            self._faults = []
-            self._hooks = [
-                part.register_forward_pre_hook(self._note_call, with_kwargs=True)
-                for part in pl_module.modules()
-                if isinstance(part, PreTrainedModel)
-            ]
+            self._watch(pl_module)
 
     def _on_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
+        if self._hooks and not self._faults:
+            refuse(self._suspect)  # No call was seen that would clear it.
         self._unhook()
         faults, self._faults = self._faults, []
         if faults and all(faults):
@@ -82,13 +82,22 @@ class IsolationGuard(Callback):
     on_test_batch_end = on_predict_batch_end = _on_batch_end
     teardown = on_exception = _reset
 
+    def _watch(self, pl_module: LightningModule) -> None:
+        self._faults = []
+        self._hooks = [
+            part.register_forward_pre_hook(self._note_call, with_kwargs=True)
+            for part in pl_module.modules()
+            if isinstance(part, PreTrainedModel)
+        ]
+
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
     def _note_call(self, transformer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
-            self._faults.append(_fault(transformer, kwargs))
+            self._faults.append(fault := _fault(transformer, kwargs))
+            refuse(fault and self._suspect)
 
     def _measure(self, trainer: Trainer, pl_module: LightningModule, width: int) -> None:
         if self._is_measured:
@@ -105,7 +114,15 @@ class IsolationGuard(Callback):
         wrapper, nothing = strategy.model, torch.zeros(1, device=strategy.root_device)
         # DDP's weights are whole, and a pass through it would shift when buffers are synced.
         if wrapper in (None, pl_module) or isinstance(wrapper, nn.parallel.DistributedDataParallel):
+            self._watch(pl_module)
             measure(nothing)
+            self._unhook()
+            faults, self._faults = self._faults, []
+            if found[0] and faults and all(faults) and (inner := find_transformer(pl_module)):
+                with trainer.precision_plugin.forward_context():
+                    if not find_leak(inner, strategy.root_device, width):
+                        self._suspect = found.pop()
+                        return
         else:
             assert wrapper is not None
             # Lightning can redirect the wrapper's forward only to an attribute of the module.

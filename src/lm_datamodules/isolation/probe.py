@@ -84,7 +84,7 @@ def _verdicts(
         except Exception as error:  # The call is a guess, so its failure must not end a run.
             failures.append(first_line(error))
         else:
-            has_other_means = any(name not in _TARGETS for name in list(parameters)[1:])
+            has_other_means = any(map(_takes_more_than_ids, (module, *_networks_in(module))))
             if not leaks or _takes_positions(module) or not has_other_means:
                 yield module, leaks
                 return
@@ -209,6 +209,10 @@ def _parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
 def _takes_positions(module: nn.Module) -> bool:
     parameters = _parameters(module).values()
     return any(p.name == "position_ids" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _takes_more_than_ids(module: nn.Module) -> bool:
+    return any(name not in _TARGETS for name in list(_parameters(module))[1:])
 
 
 def _name(network: nn.Module) -> str:
