@@ -1,9 +1,6 @@
 import importlib.util
 import json
 import os
-import shutil
-import threading
-from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -11,7 +8,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from support import sentences
-from support.hub import point_libraries_at
+from support.dataset_api import DatasetApi
+from support.hub import serving
+from support.made_up import write_repositories
 
 TESTS = Path(__file__).parent
 SHARED = TESTS.parents[1] / "shared"
@@ -66,59 +65,24 @@ def expected(shared):
     return {path.stem: json.loads(path.read_text()) for path in shared.glob("expected/*.json")}
 
 
-class LocalHub:
-    """Dataset repositories on loopback. Set `handler.root` to serve another tree."""
-
-    def __init__(self, shared, log):
-        spec = importlib.util.spec_from_file_location("local_hub", shared / "tools/local_hub.py")
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        self.handler = module.Hub
-        self.handler.root, self.handler.log = shared / "hub", log
-        log.touch()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), self.handler)
-        self.address = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
-
-    def downloads(self):
-        """The data files that were read, in order."""
-        return [name for name in self.handler.log.read_text().split() if "README" not in name]
-
-    def stop(self):
-        self._server.shutdown()
-        self._server.server_close()
+@pytest.fixture(scope="session")
+def made_up_repositories(tmp_path_factory):
+    return write_repositories(tmp_path_factory.mktemp("repositories"))
 
 
 @pytest.fixture
-def hub(shared, tmp_path_factory, monkeypatch):
-    """The Hub's datasets from loopback, none of them downloaded yet. Models stay cached."""
-    import datasets
-    from huggingface_hub import close_session, constants
+def hub(request, tmp_path_factory, monkeypatch):
+    """The Hub's datasets from loopback, none of them downloaded yet.
 
-    scratch = tmp_path_factory.mktemp("hub")
-    server = LocalHub(shared, scratch / "log.txt")
-    models = Path(constants.HF_HUB_CACHE)
-    (scratch / "files").mkdir()
-    for name in MODELS:
-        folder = models / f"models--{name.replace('/', '--')}"
-        folder.mkdir(parents=True, exist_ok=True)
-        (scratch / "files" / folder.name).symlink_to(folder)
-    point_libraries_at(server.address, monkeypatch.setattr)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(scratch / "files"))
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", scratch / "datasets")
-    environment = {
-        "HF_ENDPOINT": server.address,
-        "HF_HUB_CACHE": scratch / "files",
-        "HF_DATASETS_CACHE": scratch / "datasets",
-        "HF_UPDATE_DOWNLOAD_COUNTS": 0,
-        "HF_HUB_DISABLE_TELEMETRY": 1,
-        "http_proxy": server.address,
-    }
-    for name, value in environment.items():
-        monkeypatch.setenv(name, str(value))
-    # The shared HTTP client reads the proxy setting once.
-    close_session()
-    yield server
-    close_session()
-    server.stop()
-    shutil.rmtree(scratch)
+    The text is made up and there are no models, unless the test also takes `shared`.
+    """
+    if "shared" in request.fixturenames:
+        shared = request.getfixturevalue("shared")
+        spec = importlib.util.spec_from_file_location("local_hub", shared / "tools/local_hub.py")
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        handler, root, models = module.Hub, shared / "hub", MODELS
+    else:
+        handler, root, models = DatasetApi, request.getfixturevalue("made_up_repositories"), ()
+    with serving(handler, root, tmp_path_factory.mktemp("hub"), monkeypatch, models) as server:
+        yield server

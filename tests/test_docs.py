@@ -29,7 +29,7 @@ def run_snippets(page):
 
 
 @pytest.mark.parametrize("page", [*filter(snippets_of, PAGES)], ids=lambda page: page.name)
-def test_snippets(hub, page):
+def test_snippets(hub, shared, page):
     finish([start(run_snippets, page)])
 
 

@@ -24,6 +24,6 @@ def test_quickstart_learns():
     assert perplexities[-1] < min(perplexities[0] * 0.7, 10)
 
 
-def test_wikitext(hub):
+def test_wikitext(hub, shared):
     (output,) = finish([start(run_script, "wikitext.py", "--quick", "--devices", "1")])
     assert 20 < float(re.search(r"test perplexity: ([\d.]+)", output)[1]) < 1000

@@ -77,7 +77,7 @@ def test_a_checkpoint_in_half_precision_with_a_named_tokenizer(folder, text_file
     assert score(checkpoint, text_file, *flags) == score(folder, text_file, *flags)
 
 
-def test_a_hub_name_on_a_standard_slice(hub):
+def test_a_hub_name_on_a_standard_slice(hub, shared):
     name = "EleutherAI/pythia-14m"
     main([name, "--slices", "wikitext", "--seq_len=64", "--max_windows=1", "--json=a.json"])
     expected = evaluate_perplexity(CausalLM(name), name, "wikitext", 64, 1)

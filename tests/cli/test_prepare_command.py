@@ -34,7 +34,7 @@ def config(text_file):
     return write_config(f"{{class_path: TextFilesDM, init_args: {{{arguments}}}}}")
 
 
-def test_a_prepared_run_builds_nothing_and_needs_no_network(hub, cache):
+def test_a_prepared_run_builds_nothing_and_needs_no_network(hub, shared, cache):
     arguments = f"tokenizer: {PYTHIA}, seq_len: 16, chunking: BestFit, max_eval_samples: 2"
     slices = {"slices": ["wikitext"], "seq_len": 16, "max_windows": 1}
     config = write_config(

@@ -31,7 +31,7 @@ def test_every_example_has_a_test():
     assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.yaml"))
 
 
-def test_wikitext(hub):
+def test_wikitext(hub, shared):
     windows = "--trainer.callbacks.max_windows=1", "--trainer.callbacks.seq_len=64"
     run(*few_steps("wikitext", *windows, "--trainer.enable_checkpointing=false"))
     (perplexity,) = logged("perplexity/wikitext")
@@ -43,7 +43,7 @@ def test_shakespeare(text_file):
     assert_starts_untrained(len(set(text_file.read_text())))
 
 
-def test_babylm(hub):
+def test_babylm(hub, shared):
     sizes = "num_hidden_layers=1", "hidden_size=16", "intermediate_size=16"
     run(*few_steps("babylm", *(f"--model.model.{size}" for size in sizes)))
     assert_starts_untrained(50257)
@@ -56,7 +56,7 @@ def test_token_shards(tmp_path):
     assert_starts_untrained(50304)
 
 
-def test_mixture_ddp(hub):
+def test_mixture_ddp(hub, shared):
     limit = "--data.sources.stories.max_train_tokens=1e4"
     run_ranks(run, 2, *few_steps("mixture_ddp", limit, *SMALL_GPT2))
     assert_starts_untrained(50257)

@@ -87,7 +87,7 @@ def start_run(cache, nodes):
     return data.val_dataset.identity()
 
 
-def test_requests_do_not_grow_with_the_ranks(served, cache):
+def test_requests_do_not_grow_with_the_ranks(served, shared, cache):
     def requests(ranks, nodes):
         for note in cache.glob("*/listings/*.json"):
             if '"answer"' in note.read_text():

@@ -34,7 +34,7 @@ def test_reference_rows(hub, expected, tokenizer):
 
 @pytest.mark.parametrize("size", ["2", "103"])
 @pytest.mark.parametrize("kind", ["raw-v1", "v1"])
-def test_a_document_is_an_article(hub, size, kind):
+def test_a_document_is_an_article(hub, shared, size, kind):
     data = WikiTextDM(f"wikitext-{size}-{kind}", **BYTES)
     articles = [stream_of(data, split).count(256) for split in ("train", "val", "test")]
     # Counts of 62 for test take two lines of a formula in "Constant k filter" for titles.
