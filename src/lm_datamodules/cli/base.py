@@ -1,7 +1,6 @@
 """The `LightningCLI` under every command that reads a run's config."""
 
 import os
-import re
 from argparse import ArgumentError
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,19 +14,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from ..errors import UserError
 from ..model import CausalLM
-
-# jsonargparse reports every type of a union that it tried. These lines say nothing of the cause.
-_NOISE = re.compile(
-    r"Does not validate against any|Subtypes: |Errors:$|Given value|Expected a <class 'NoneType'>"
-    r"|Problem with given class_path|Import path \S+ does not correspond to a subclass of CausalLM"
-    r"|Expected a path but"
-)
-_REWORDED = {
-    r'Parser key "(\S+)":\s+(?=Parser key)': r"\1.",
-    r'Parser key "(\S+)":\s+': r"\1: ",
-    r"Expected a dot import path string: (\S+)": r"\1 is not a known class. Check the name, or "
-    "give its full import path.",
-}
+from .mistakes import gist
 
 
 class ConfigCLI(LightningCLI):
@@ -62,13 +49,10 @@ def config_mistakes() -> Iterator[None]:
     """For parsing a config or making its objects, where a refused value is the user's to fix."""
     try:
         yield
+    except UserError:
+        raise
     except (ArgumentError, ValueError) as error:
-        lines = (line.strip().removeprefix("- ") for line in str(error).splitlines())
-        causes = dict.fromkeys(line for line in lines if line and not _NOISE.match(line))
-        message = "\n  ".join(causes)
-        for theirs, ours in _REWORDED.items():
-            message = re.sub(theirs, ours, message)
-        raise UserError(message) from error
+        raise UserError(gist(error)) from error
 
 
 def require(value: object, name: str, example: str) -> None:

@@ -8,22 +8,15 @@ import time
 from argparse import ArgumentError
 from collections.abc import Iterator
 from contextlib import contextmanager
-from traceback import walk_tb
 
 from ..errors import UserError
+from ..terminal import printable_lines
 
 PROGRAM = "lm-datamodules"
 
 # How long the other ranks leave it to rank 0 to report a mistake, which they have probably all met.
 _GRACE_SECONDS = 10
-_LOST_PEER = re.compile("Connection (closed|reset) by peer")
-# These refuse a setting, such as val_check_interval or ckpt_path, with a plain ValueError.
-_CHECKS_SETTINGS = (
-    "lightning.pytorch.loops.fit_loop",
-    "lightning.pytorch.trainer.connectors.checkpoint_connector",
-    "torch.optim.adam",
-)
-# All that is left of an error in a spawned rank is the text of its traceback.
+# An error comes back from a spawned rank as text, after the name of its class.
 _SPAWNED = re.compile(r"^(?:lm_datamodules\.\S+Error|\S+\.MisconfigurationException): (.*)", re.M)
 
 
@@ -36,32 +29,45 @@ def reported_plainly() -> Iterator[None]:
         print(f"{PROGRAM}: interrupted. Finished work is kept in the cache.", file=sys.stderr)
         raise SystemExit(128 + signal.SIGINT) from None
     except Exception as error:
-        if (message := _message(error)) is None:
-            raise
-        from ..reporting import printable
-
-        if rank := _rank():
+        message, rank = _message(error), _rank()
+        # A rank whose peer has stopped gets a RuntimeError, and the peer's output says why.
+        if rank and (message or isinstance(error, RuntimeError)):
             time.sleep(_GRACE_SECONDS)
-            message = f"rank {rank}: {message}"
-        lines = map(printable, f"{PROGRAM}: error: {message}".split("\n"))
-        print(*lines, sep="\n", file=sys.stderr)
+        if message is None:
+            raise
+        where = f"rank {rank}: " if rank else ""
+        print(printable_lines(f"{PROGRAM}: error: {where}{message}"), file=sys.stderr)
         raise SystemExit(1) from None
+
+
+def gist(error: Exception) -> str:
+    """A parser lists all that it tried, as an outline. The branch that goes deepest got nearest."""
+    # That a value is not None is never the cause.
+    none = repr(type(None))
+    lines = [line for line in str(error).splitlines() if line.strip(" ^") and none not in line]
+    depths = [len(line) - len(line.lstrip()) for line in lines]
+    deepest = level = max(depths, default=0)
+    kept: list[str] = []
+    for depth, line in zip(reversed(depths), reversed(lines), strict=True):
+        if depth == deepest or (kept and depth < level):
+            level = depth
+            # A heading of one word says nothing.
+            if " " in (text := line.strip().removeprefix("- ")) or depth == deepest:
+                kept.insert(0, text)
+    return "\n  ".join(dict.fromkeys(kept))
 
 
 def _message(error: Exception) -> str | None:
     # By name, since importing the classes would load Lightning.
     kind = type(error).__name__
-    if isinstance(error, UserError | ArgumentError) or kind == "MisconfigurationException":
+    if isinstance(error, UserError) or kind == "MisconfigurationException":
         return str(error)
-    *_, (raiser, _line) = walk_tb(error.__traceback__)
-    if isinstance(error, ValueError) and raiser.f_globals.get("__name__") in _CHECKS_SETTINGS:
-        return str(error).strip()
+    if isinstance(error, ArgumentError):
+        return gist(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if kind == "ProcessRaisedException" and (found := _SPAWNED.search(str(error))):
         return found[1]
-    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
-        return "Another rank has stopped. Its own output says why."
     return None
 
 

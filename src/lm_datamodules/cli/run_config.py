@@ -15,7 +15,7 @@ AddArguments = Callable[[LightningArgumentParser], None]
 
 
 @dataclass(frozen=True)
-class Run:
+class RunConfig:
     """What a config describes.
 
     Attributes:
@@ -32,7 +32,9 @@ class Run:
     args: Namespace
 
 
-def read_run(argv: list[str], command: str, description: str, add_arguments: AddArguments) -> Run:
+def read_run(
+    argv: list[str], command: str, description: str, add_arguments: AddArguments
+) -> RunConfig:
     """Parse `argv`, apply `seed_everything`, and make the DataModule and the callbacks."""
     return _RunReader(argv, command, description, add_arguments).run
 
@@ -64,7 +66,7 @@ class _RunReader(ConfigCLI):
             made = self.parser.instantiate(wanted)
         callbacks = made.trainer.callbacks or []
         values = config.as_dict()
-        self.run = Run(
+        self.run = RunConfig(
             data=made.data,
             callbacks=callbacks if isinstance(callbacks, list) else [callbacks],
             trainer=values["trainer"],

@@ -4,11 +4,13 @@ import atexit
 import os
 import signal
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
 from ..errors import UserError
+from ..lightning_internals import checkpoint_being_loaded, wraps_weights
 from .base import ConfigCLI, config_mistakes, require
 from .checkpoints import read_checkpoint
 from .mistakes import PROGRAM
@@ -37,6 +39,7 @@ class TrainerCLI(ConfigCLI):
         return {self._command: super().subcommands()[self._command]}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        self._command_parser = parser
         if self._command == "predict":
             parser.add_argument(
                 "--output",
@@ -44,14 +47,28 @@ class TrainerCLI(ConfigCLI):
                 help="The JSONL file to write. By default, predictions.jsonl in the log folder.",
             )
 
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        super().parse_arguments(parser, args)
+        config = self.config[self._command]
+        self._ckpt_path = config.ckpt_path
+        path = str(config.ckpt_path or "")
+        is_local = path and path.partition(":")[0] not in _CHECKPOINT_NAMES and "://" not in path
+        # A folder is a sharded checkpoint, which only its strategy can read.
+        if is_local and not os.path.isdir(path) and config.get("weights_only") is not False:
+            read_checkpoint(Path(path).expanduser())
+        # Hidden for now, or Lightning would put the checkpoint's model in place of the user's.
+        if config.get("model") is not None:
+            config.ckpt_path = None
+
     def before_instantiate_classes(self) -> None:
         config = self.config[self._command]
+        config.ckpt_path = self._ckpt_path
         require(config.get("model"), "model", "--model.model EleutherAI/pythia-14m")
         if config.model.class_path.endswith(".CausalLM"):
             require(config.get("data"), "data", "--data WikiTextDM")
         # Linked only now, since the target of a link can no longer be given by hand.
         if config.get("data") and _VOCAB_SIZE in config and config[_VOCAB_SIZE] is None:
-            parser = self._parser(self._command)
+            parser = self._command_parser
             parser.link_arguments("data.vocab_size", _VOCAB_SIZE, apply_on="instantiate")
 
     def instantiate_classes(self) -> None:
@@ -61,32 +78,42 @@ class TrainerCLI(ConfigCLI):
     def before_predict(self) -> None:
         self.trainer.callbacks.append(PredictionsFile(self.config.predict.output))  # type: ignore[attr-defined]
 
-    def _parse_ckpt_path(self) -> None:
-        """The checkpoint says what the model is only if the user has not."""
-        config = self.config[self._command]
-        path = str(config.ckpt_path or "")
-        is_local = path and path.partition(":")[0] not in _CHECKPOINT_NAMES and "://" not in path
-        # A folder is a sharded checkpoint, which only its strategy can read.
-        if is_local and not os.path.isdir(path) and config.get("weights_only") is not False:
-            read_checkpoint(Path(path).expanduser())
-        if config.get("model") is None:
-            with config_mistakes():
-                super()._parse_ckpt_path()
-
-    def _run_subcommand(self, subcommand: str) -> None:
+    def _run(self, **arguments: Any) -> None:
         try:
-            super()._run_subcommand(subcommand)
+            getattr(self.trainer, self._command)(**arguments)
         except Exception as error:
-            _stop_other_ranks_at_exit(self.trainer)
-            if "in loading state_dict for" not in str(error):
-                raise
-            raise UserError(
-                f"{self.config[subcommand].ckpt_path} holds the weights of another model "
-                f"({str(error).splitlines()[1].strip()[:200]}). Pass the config.yaml of its run."
-            ) from error
+            # The ranks that this process started would each go on to report the same failure.
+            if (launcher := self.trainer.strategy.launcher) is not None and os.name == "posix":
+                atexit.register(launcher.kill, signal.SIGKILL)
+            if type(error) is ValueError and _has_refused_a_setting(self.trainer, self._ckpt_path):
+                raise UserError(str(error).strip()) from error
+            if type(error) is RuntimeError and (weight := _misfit(self.trainer)):
+                raise UserError(
+                    f"{self._ckpt_path} holds the weights of another model ({weight[:200]} does "
+                    "not fit). Pass the config.yaml of its run."
+                ) from error
+            raise
+
+    fit = validate = test = predict = _run
 
 
-def _stop_other_ranks_at_exit(trainer: Trainer) -> None:
-    """Those that this process started would each go on to report the same failure."""
-    if trainer.strategy.launcher is not None and os.name == "posix":
-        atexit.register(trainer.strategy.launcher.kill, signal.SIGKILL)
+def _has_refused_a_setting(trainer: Trainer, ckpt_path: object) -> bool:
+    """Whether the Trainer is in one of the states that it refuses with a plain ValueError."""
+    if str(ckpt_path) in ("best", "hpc") and trainer.ckpt_path is None:
+        return True
+    interval = getattr(trainer, "val_check_interval", None)
+    goes_by_epoch = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches > 0
+    is_too_long = isinstance(interval, int) and interval > trainer.num_training_batches
+    return goes_by_epoch and is_too_long
+
+
+def _misfit(trainer: Trainer) -> str | None:
+    """A weight on which the model and the checkpoint that it was loading differ."""
+    saved = (checkpoint_being_loaded(trainer) or {}).get("state_dict")
+    if saved is None or wraps_weights(trainer):
+        return None
+    own = trainer.lightning_module.state_dict()
+    if trainer.lightning_module.strict_loading and (unmatched := own.keys() ^ saved.keys()):
+        return str(min(unmatched))
+    shared = (name for name in own if name in saved and hasattr(own[name], "shape"))
+    return next((name for name in shared if own[name].shape != saved[name].shape), None)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+from ..forward.models import evaluating, find_transformer
+from ..lightning_internals import call_in_strategy, wraps_weights
 from ..loading.batches import flash_guards, positions_of
-from ..perplexity.models import find_transformer
-from ..perplexity.scorer import evaluating
 from .flash import supply_document_ends, uses_flash
 from .probe import WITHOUT_ISOLATION, find_leak, refuse
 
@@ -104,34 +104,29 @@ class IsolationGuard(Callback):
             return
         self._is_measured = True
         supply_document_ends(pl_module)
-        strategy, found = trainer.strategy, []
+        strategy, device, found = trainer.strategy, trainer.strategy.root_device, []
+
+        def leak_in(network: nn.Module) -> str | None:
+            with trainer.precision_plugin.forward_context():
+                return find_leak(network, device, width)
 
         def measure(ids: Tensor) -> Tensor:
-            with trainer.precision_plugin.forward_context():
-                found.append(find_leak(pl_module, strategy.root_device, width))
+            found.append(leak_in(pl_module))
             return ids
 
-        wrapper, nothing = strategy.model, torch.zeros(1, device=strategy.root_device)
-        # DDP's weights are whole, and a pass through it would shift when buffers are synced.
-        if wrapper in (None, pl_module) or isinstance(wrapper, nn.parallel.DistributedDataParallel):
+        if wraps_weights(trainer):
+            assert strategy.model is not None
+            with evaluating(strategy.model, device):
+                call_in_strategy(trainer, measure, torch.zeros(1, device=device))
+        else:
             self._watch(pl_module)
-            measure(nothing)
+            found.append(leak_in(pl_module))
             self._unhook()
             faults, self._faults = self._faults, []
-            if found[0] and faults and all(faults) and (inner := find_transformer(pl_module)):
-                with trainer.precision_plugin.forward_context():
-                    if not find_leak(inner, strategy.root_device, width):
-                        self._suspect = found.pop()
-                        return
-        else:
-            assert wrapper is not None
-            # Lightning can redirect the wrapper's forward only to an attribute of the module.
-            vars(pl_module)["_measure_isolation"] = measure
-            try:
-                with evaluating(wrapper, strategy.root_device):
-                    strategy._forward_redirection(wrapper, pl_module, "_measure_isolation", nothing)
-            finally:
-                del vars(pl_module)["_measure_isolation"]
+            inner = find_transformer(pl_module)
+            if found[0] and faults and all(faults) and inner and not leak_in(inner):
+                self._suspect = found[0]
+                return
         refuse(found[0])
 
 

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import UserError, first_line
-from ..perplexity.models import check_model, find_transformer
-from ..perplexity.scorer import evaluating
+from ..forward.models import evaluating, find_transformer, has_forward, sees_ahead
 from .flash import supply_document_ends
 
 WIDTH = 15
@@ -178,16 +177,8 @@ def _networks_in(module: nn.Module) -> list[nn.Module]:
         child
         for child in module.children()
         if any(isinstance(part, nn.Embedding) for part in list(child.modules())[1:])
-        and _may_be_causal(child)
+        and not sees_ahead(child)
     ]
-
-
-def _may_be_causal(network: nn.Module) -> bool:
-    try:
-        check_model(network)
-    except UserError:
-        return False
-    return True
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -200,10 +191,8 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 def _parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
     """Those of its forward, or none if it defines no forward."""
-    forward = _unwrapped(module).forward
-    stubs = ("LightningModule.forward", "_forward_unimplemented")
-    is_stub = getattr(forward, "__qualname__", None) in stubs
-    return {} if is_stub else inspect.signature(forward).parameters
+    inner = _unwrapped(module)
+    return inspect.signature(inner.forward).parameters if has_forward(inner) else {}
 
 
 def _takes_positions(module: nn.Module) -> bool:

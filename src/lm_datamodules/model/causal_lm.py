@@ -12,12 +12,13 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from ..errors import UserError, check_choice, whole_number
+from ..errors import UserError, check_choice, first_line, whole_number
+from ..forward.losses import in_float64, next_tokens, precise_losses, token_losses
+from ..forward.models import Logits, check_model
 from ..isolation.flash import supply_document_ends
 from ..isolation.guard import guard_isolation
+from ..lightning_internals import restart_validation, trainer_of
 from ..loading.batches import IGNORED
-from ..perplexity.metric import in_float64, next_tokens, precise_losses, token_losses
-from ..perplexity.models import Logits, check_model
 from .generation import continue_prompts
 from .networks import build_network, plain_config
 
@@ -110,8 +111,8 @@ class CausalLM(LightningModule):
         tokenizer = self._from_datamodule("_tokenizer")
         seq_len = None if stage == "predict" else self._from_datamodule("seq_len")
         check_model(self.model, vocab_size=getattr(tokenizer, "vocab_size", None), seq_len=seq_len)
-        if self._trainer is not None:
-            guard_isolation(self._trainer)
+        if (trainer := trainer_of(self)) is not None:
+            guard_isolation(trainer)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The loss, scaled so that every token of the global batch has the same weight."""
@@ -137,9 +138,7 @@ class CausalLM(LightningModule):
         """Start the sums afresh."""
         self._sums = {}
 
-    def on_test_epoch_start(self) -> None:
-        """Start the sums afresh."""
-        self._sums = {}
+    on_test_epoch_start = on_validation_epoch_start
 
     def on_validation_epoch_end(self) -> None:
         """Log the `val/` means."""
@@ -179,9 +178,11 @@ class CausalLM(LightningModule):
             {"params": [w for w in trained if w not in exempt], "weight_decay": self.weight_decay},
             {"params": [w for w in trained if w in exempt], "weight_decay": 0.0},
         ]
-        optimizer = torch.optim.AdamW(
-            [group for group in groups if group["params"]], lr=self.lr, betas=self.betas
-        )
+        groups = [group for group in groups if group["params"]]
+        try:
+            optimizer = torch.optim.AdamW(groups, lr=self.lr, betas=self.betas)
+        except ValueError as error:
+            raise UserError(f"{first_line(error)}. Check the model's lr and betas.") from error
         if self.schedule == "constant" and not self.warmup_steps:
             return optimizer
         last_step = self._last_step() if self.schedule == "cosine" else math.inf
@@ -195,12 +196,10 @@ class CausalLM(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make a resumed validation whole: Lightning would skip the batches it had counted."""
-        fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
-        if progress := fit_loop.get("epoch_loop.val_loop.batch_progress"):
-            progress["current"] = dict.fromkeys(progress["current"], 0)
+        restart_validation(checkpoint)
 
     def _from_datamodule(self, name: str) -> Any:
-        return getattr(getattr(self._trainer, "datamodule", None), name, None)
+        return getattr(getattr(trainer_of(self), "datamodule", None), name, None)
 
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each position's loss, and whether it is scored."""

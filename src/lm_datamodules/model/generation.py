@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..perplexity.models import Logits, context_length
+from ..forward.models import Logits, context_length
 
 
 def continue_prompts(

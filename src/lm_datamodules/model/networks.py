@@ -18,7 +18,7 @@ from transformers import (
 from transformers import logging as transformers_logging
 
 from ..errors import UserError
-from ..perplexity.models import embedding_size, find_transformer
+from ..forward.models import embedding_size, find_transformer
 from ..reporting import log
 from .pretrained import load_pretrained
 

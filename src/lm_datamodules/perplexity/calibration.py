@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from ..corpus.hub import HubCorpus
 from ..errors import UserError, check_choice, whole_number
 from ..sources.base import Source
 from ..tokenization import TokenizerLike
@@ -16,13 +17,13 @@ from .slices.gptq import C4_TRAIN, DrawnFromRows, DrawnFromStream
 from .slices.loading import load_windows
 from .slices.spec import relocated
 from .slices.stream import Stream
-from .slices.texts import WIKITEXT_TEST, HubText, Origin, Text, rewritten
+from .slices.texts import WIKITEXT_TEST, Opened, Text, open_text, rewritten
 
 _DRAWN_DOCUMENTS = 500
 # Each source's text, and its own number of windows.
 _SOURCES = {
-    "redpajama": (HubText("liang2kl/RedPajama-Data-1T-Sample-Backup", "train"), 50),
-    "gptq-wikitext2": (replace(WIKITEXT_TEST, split="train"), 128),
+    "redpajama": (HubCorpus("liang2kl/RedPajama-Data-1T-Sample-Backup"), 50),
+    "gptq-wikitext2": (replace(WIKITEXT_TEST, splits={"train": "train"}), 128),
     "gptq-c4": (C4_TRAIN, 128),
 }
 
@@ -58,22 +59,17 @@ def calibration_samples(
     if (seed := whole_number("seed", seed, minimum=0)) >= 2**32:
         raise UserError(f"seed={seed} is too large. Pass one below 2**32.")
     protocols = {
-        "redpajama": Stream(source, _DrawnDocuments(text, seed), "\n\n", windows=count),
+        "redpajama": Stream(source, partial(_open_drawn, text, seed), "\n\n", windows=count),
         "gptq-wikitext2": DrawnFromStream(source, text, "\n\n", windows=count, seed=seed),
         "gptq-c4": DrawnFromRows(source, text, windows=count, seed=seed),
     }
     return load_windows(protocols[source], tokenizer, seq_len, cache_dir)
 
 
-@dataclass(frozen=True)
-class _DrawnDocuments(Text):
-    text: Text
-    seed: int
-
-    def open(self, cache: Path) -> tuple[Source, Origin]:
-        source, origin = self.text.open(cache)
-        rule = {"drawn": _DRAWN_DOCUMENTS, "seed": self.seed}
-        return rewritten(source, partial(_draw, self.seed), rule), origin
+def _open_drawn(text: Text, seed: int, cache: Path) -> Opened:
+    source, origin = open_text(text, cache)
+    rule = {"drawn": _DRAWN_DOCUMENTS, "seed": seed}
+    return rewritten(source, partial(_draw, seed), rule), origin
 
 
 def _draw(seed: int, source: Source) -> Iterator[str]:

@@ -4,23 +4,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning.fabric.utilities.distributed import _InfiniteBarrier
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from ..cache import cache_root
 from ..corpora.c4 import C4DM
 from ..corpora.mixture import MixtureDM
 from ..errors import UserError, whole_number
+from ..forward.models import LogitsFn, evaluating
+from ..lightning_internals import call_in_strategy, patient_barrier
 from ..reporting import log
 from ..store import load_shared_tokenizer
 from ..tokenization import Tokenizer, TokenizerLike
 from .doubts import saved_at
-from .evaluation import Evaluation, Plan
-from .models import LogitsFn
+from .evaluation import Evaluation, Scoring
 from .result import PerplexityResults
-from .scorer import LossFn, Share, evaluating, model_losses
+from .scorer import Share, model_losses
 from .slices import DEFAULT_SLICES, SliceLike
 
 
@@ -78,34 +77,34 @@ class PerplexityCallback(Callback):
         self._tokenizer = tokenizer
         self._logits_fn = logits_fn
         self._cache_dir = cache_dir
-        self._plan: Plan | None = None
+        self._scoring: Scoring | None = None
         self._step_before_batch = 0
         self.results = PerplexityResults()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Download and tokenize the slices, once on each node."""
-        self._plan = None
+        self._scoring = None
         if stage == "predict":
             return
         self._refuse_shared_keys(trainer)
-        datamodule = _datamodule(trainer)
+        datamodule = getattr(trainer, "datamodule", None)
         if stage == "fit" and trainer.is_global_zero and "c4" in self._keys and _has_c4(datamodule):
             log.warning(
                 'This run trains on C4, and the slice "c4" is text from C4\'s train split, so its '
                 'perplexity may be too good. "gptq-c4" and "gptq-c4-new" are held out.'
             )
         # As with prepare_data, the other ranks wait with no timeout.
-        with _InfiniteBarrier():
+        with patient_barrier():
             if trainer.local_rank == 0:
                 self._prepare(datamodule)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Free the windows."""
-        self._plan = None
+        self._scoring = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Refuse an unfit model before training. In `setup` it may not have been built yet."""
-        self._planned(trainer, pl_module)
+        self._ready(trainer, pl_module)
         model_losses(pl_module, self._logits_fn)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
@@ -156,11 +155,10 @@ class PerplexityCallback(Callback):
         self._evaluation.prepare(*self._tokenizer_and_cache(datamodule), datamodule)
 
     def _tokenizer_and_cache(self, datamodule: object) -> tuple[Tokenizer, Path]:
-        tokenizer = self._tokenizer
-        if tokenizer is None:
-            tokenizer = getattr(datamodule, "_tokenizer", None)
-        if tokenizer is None:
-            tokenizer = getattr(datamodule, "tokenizer", None)  # A DataModule of the user's own.
+        # A DataModule of the user's own may have a `tokenizer`.
+        if (tokenizer := self._tokenizer) is None:
+            own = getattr(datamodule, "tokenizer", None)
+            tokenizer = getattr(datamodule, "_tokenizer", None) or own
         if tokenizer is None:
             raise UserError(
                 "PerplexityCallback found no tokenizer on the Trainer's DataModule. Pass one, as "
@@ -169,21 +167,26 @@ class PerplexityCallback(Callback):
         cache = cache_root(self._cache_dir or getattr(datamodule, "cache_dir", None))
         return load_shared_tokenizer(tokenizer, cache), cache
 
-    def _planned(self, trainer: Trainer, pl_module: LightningModule) -> Plan:
-        if self._plan is None:
-            datamodule = _datamodule(trainer)
-            self._plan = self._evaluation.plan(
+    def _ready(self, trainer: Trainer, pl_module: LightningModule) -> Scoring:
+        if self._scoring is None:
+            datamodule = getattr(trainer, "datamodule", None)
+            self._scoring = self._evaluation.scoring(
                 pl_module, *self._tokenizer_and_cache(datamodule), datamodule
             )
-        return self._plan
+        return self._scoring
 
     def _run(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, float]:
-        device = trainer.strategy.root_device
+        device, losses_of = trainer.strategy.root_device, model_losses(pl_module, self._logits_fn)
+
+        def losses(inputs: Tensor, targets: Tensor) -> Tensor:
+            with trainer.precision_plugin.forward_context():
+                return call_in_strategy(trainer, losses_of, inputs, targets)
+
         # A model that is trained from scratch starts at chance. For any other, once is enough.
         is_trained = trainer.state.fn != "fit" or (not self.results and bool(saved_at(pl_module)))
         with evaluating(pl_module, device):
-            self.results = self._planned(trainer, pl_module).run(
-                _under_strategy(trainer, model_losses(pl_module, self._logits_fn)),
+            self.results = self._ready(trainer, pl_module).run(
+                losses,
                 device,
                 _share(trainer),
                 max_batches=_dev_batches(trainer),
@@ -196,10 +199,6 @@ class PerplexityCallback(Callback):
         # All ranks hold the same values. Lightning warns unless they are synced, and max is exact.
         metrics = self._run(trainer, pl_module)
         pl_module.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")
-
-
-def _datamodule(trainer: Trainer) -> object:
-    return getattr(trainer, "datamodule", None)
 
 
 def _has_c4(data: object) -> bool:
@@ -224,25 +223,3 @@ def _share(trainer: Trainer) -> Share:
         ranks,
         lambda sums: trainer.strategy.reduce(sums, reduce_op="sum") / peers,
     )
-
-
-def _under_strategy(trainer: Trainer, losses_of: LossFn) -> LossFn:
-    """`losses_of` at the Trainer's precision, inside the wrapper that gathers sharded weights."""
-    strategy, module = trainer.strategy, trainer.lightning_module
-    wrapper = strategy.model
-
-    def losses(inputs: Tensor, targets: Tensor) -> Tensor:
-        with trainer.precision_plugin.forward_context():
-            # DDP's weights are whole, and a pass through it would shift when buffers are synced.
-            if wrapper is None or wrapper is module or isinstance(wrapper, DistributedDataParallel):
-                return losses_of(inputs, targets)
-            # Lightning can redirect the wrapper's forward only to an attribute of the module.
-            vars(module)["_perplexity_losses"] = losses_of
-            try:
-                return strategy._forward_redirection(  # type: ignore[return-value]
-                    wrapper, module, "_perplexity_losses", inputs, targets
-                )
-            finally:
-                del vars(module)["_perplexity_losses"]
-
-    return losses

@@ -133,9 +133,8 @@ class DeferredLogits(Tensor):
         # A learned scale may be freed or changed before the step is replayed.
         args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
 
-        def step(logits: Tensor) -> Tensor:
-            result: Tensor = func(logits, *args, **kwargs)
-            return result
+        def step(logits: Tensor) -> Any:
+            return func(logits, *args, **kwargs)
 
         before = torch.empty((0,) * self.ndim, dtype=self.dtype, device=self.device)
         after = step(before)

@@ -6,10 +6,10 @@ import os
 
 from huggingface_hub import try_to_load_from_cache
 
+from ..forward.models import Model, embedding_size, find_transformer
 from ..loading.ranks import ambient_ranks, tell
 from ..reporting import printable
 from ..tokenization import Tokenizer, load_tokenizer
-from .models import Model, embedding_size, find_transformer
 from .result import PerplexityResult
 
 _SAMPLE = "The tokenizer's ids for 1,234 ordinary words:\n\n  café, число, 中文 (and so on)."

@@ -7,12 +7,12 @@ import torch
 
 from ..cache import cache_root
 from ..errors import UserError
+from ..forward.models import LogitsFn, Model, evaluating, submodules
 from ..reporting import log
 from ..tokenization import TokenizerLike, load_tokenizer
 from .evaluation import Evaluation
-from .models import LogitsFn, Model, submodules
 from .result import PerplexityResults
-from .scorer import Share, evaluating, model_losses
+from .scorer import Share, model_losses
 from .slices import DEFAULT_SLICES, SliceLike
 
 
@@ -55,11 +55,11 @@ def evaluate_perplexity(
         )
     evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos, stride)
     losses_of = model_losses(model, logits_fn)
-    plan = evaluation.plan(model, load_tokenizer(tokenizer), cache_root(cache_dir))
+    scoring = evaluation.scoring(model, load_tokenizer(tokenizer), cache_root(cache_dir))
     device = _device_of(model) if device is None else torch.device(device)
     with evaluating(model, device):
         before = _generator_state(device)
-        results = plan.run(losses_of, device, Share())
+        results = scoring.run(losses_of, device, Share())
         if not torch.equal(before, _generator_state(device)):
             log.warning(
                 "The model drew random numbers while it was scored, so dropout may be on and the "

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from ..errors import UserError, check_flags, whole_number
+from ..forward.models import Model, check_model, context_length, embedding_size
 from ..loading.ranks import tell
 from ..tokenization import Tokenizer
 from .doubts import check_above_chance, check_finite, check_tokenizer
-from .models import Model, check_model, context_length, embedding_size
 from .result import PerplexityResult, PerplexityResults, Setting
 from .scorer import LossFn, Share, score
 from .slices import SLICES, Slice, SliceLike, as_slice
@@ -19,7 +19,7 @@ from .slices.base import Cut, Protocol, Request, window_length
 
 
 @dataclass(frozen=True)
-class Plan:
+class Scoring:
     """Windows that are ready to score."""
 
     cuts: list[tuple[Setting, Cut]]
@@ -95,9 +95,9 @@ class Evaluation:
         for text in self.slices:
             text._protocol(datamodule).prepare(tokenizer, cache)
 
-    def plan(
+    def scoring(
         self, model: Model, tokenizer: Tokenizer, cache: Path, datamodule: object = None
-    ) -> Plan:
+    ) -> Scoring:
         """Check the model and cut the windows."""
         check_model(model, vocab_size=tokenizer.vocab_size, seq_len=self.seq_len)
         check_tokenizer(model, tokenizer)
@@ -115,7 +115,7 @@ class Evaluation:
             prepared = protocol.prepare(tokenizer, cache)
             setting = Setting(text.name, prepared.origin, request, tokenizer.name)
             cuts.append((setting, protocol.cut(prepared, tokenizer, request)))
-        return Plan(cuts, self.batch_size, vocab_size)
+        return Scoring(cuts, self.batch_size, vocab_size)
 
     def _request(self, protocol: Protocol, tokenizer: Tokenizer, context: int | None) -> Request:
         seq_len = self.seq_len or protocol.default_seq_len(context)

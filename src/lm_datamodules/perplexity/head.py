@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from ..forward.losses import precise_losses
+from ..forward.models import Logits, Model, is_sharded, linear_head
 from .deferred import DeferredLogits, Projection
-from .metric import precise_losses
-from .models import Logits, Model, is_sharded, linear_head
 
 _CHECKED_POSITIONS = 8
 
@@ -35,7 +35,8 @@ class TiledLosses:
                 self._head = None
         if self._head is None:
             return whole_losses(self._logits(inputs), targets)
-        with _eager(), self._deferring(self._head):
+        # Were our head traced by `torch.compile`, training's graphs would change.
+        with torch.compiler.set_stance("force_eager"), self._deferring(self._head):
             logits = self._logits(inputs)
         losses = _tiled_losses(logits, targets)
         return whole_losses(logits, targets) if losses is None else losses
@@ -44,7 +45,7 @@ class TiledLosses:
         # Made-up ids are the same on every rank, and so is the verdict.
         positions = torch.arange(min(_CHECKED_POSITIONS, inputs.shape[1]), device=inputs.device)
         ids = positions[None] % head.out_features
-        with _eager():
+        with torch.compiler.set_stance("force_eager"):
             try:
                 own = self._logits(ids)
             except (RuntimeError, ValueError, AssertionError):
@@ -107,10 +108,3 @@ def _compute_dtype(head: nn.Linear) -> torch.dtype:
     device, dtype = head.weight.device.type, head.weight.dtype
     is_cast = dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else dtype
-
-
-@contextmanager
-def _eager() -> Iterator[None]:
-    """Keep `torch.compile` from tracing our head, so training's graphs stay as they are."""
-    with torch.compiler.set_stance("force_eager"):
-        yield

@@ -1,20 +1,19 @@
 """The one scorer: a model's losses over windows, on any number of ranks."""
 
 import math
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..forward.losses import in_float64
+from ..forward.models import Logits, LogitsFn, Model
+from ..forward.models import evaluating as evaluating
 from ..loading.batches import IGNORED
 from ..reporting import progress_bar
 from .head import TiledLosses, whole_losses
-from .metric import in_float64
-from .models import Logits, LogitsFn, Model, submodules
 from .windows import Windows
 
 # (inputs, targets) -> the loss of each target, and 0 where it is ignored.
@@ -74,27 +73,3 @@ def score(
             sums[indices] = torch.stack([losses.sum(1), losses.square().sum(1)], dim=1)
             bar.update(len(indices))
     return LossSums(*share.total(sums).cpu().sum(0).tolist())
-
-
-@contextmanager
-def evaluating(model: Model, device: torch.device) -> Iterator[None]:
-    """Eval mode with no gradients. Every submodule's mode and the RNGs are then put back."""
-    modes = [(module, module.training) for module in submodules(model)]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    accelerators = [] if device.type == "cpu" else [device]
-    try:
-        # A table that the model builds lazily in inference mode could not be trained with later.
-        with (
-            torch.random.fork_rng(accelerators, device_type=device.type),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
-            for root, _ in modes[:1]:
-                root.eval()
-            yield
-    finally:
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

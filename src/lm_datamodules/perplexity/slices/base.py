@@ -14,8 +14,6 @@ from ...tokenization import Tokenizer
 from ..windows import Ints, Windows
 from .texts import Origin, Text
 
-USUAL_SEQ_LEN = 2048
-
 
 @dataclass(frozen=True)
 class Request:
@@ -52,6 +50,7 @@ class Protocol(ABC):
     name: str
     text: Text
 
+    usual_seq_len: ClassVar[int] = 2048
     # Whether `stride=` and `start_with_bos=` apply.
     slides: ClassVar[bool] = False
     takes_bos: ClassVar[bool] = False
@@ -59,7 +58,7 @@ class Protocol(ABC):
     not_a_tensor: ClassVar[str | None] = None
 
     def default_seq_len(self, context: int | None) -> int:
-        return min(USUAL_SEQ_LEN, context or USUAL_SEQ_LEN)
+        return min(self.usual_seq_len, context or self.usual_seq_len)
 
     @abstractmethod
     def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:

@@ -15,10 +15,10 @@ from ...tokenization import Tokenizer
 from ..windows import Windows
 from .base import Cut, Prepared, Protocol, Request, document_bounds, too_short, with_special_tokens
 from .stream import Stream
-from .texts import HubText, rewritten
+from .texts import HubFile, open_text, rewritten
 
-C4_TRAIN = HubText("allenai/c4", "train", file="en/c4-train.00000-of-01024.json.gz")
-C4_VALIDATION = HubText("allenai/c4", "validation", file="en/c4-validation.00000-of-00008.json.gz")
+C4_TRAIN = HubFile("allenai/c4", file="en/c4-train.00000-of-01024.json.gz")
+C4_VALIDATION = HubFile("allenai/c4", file="en/c4-validation.00000-of-00008.json.gz")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class DrawnFromRows(Protocol):
     seed: int = 0
 
     def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
-        source, origin = self.text.open(cache)
+        source, origin = open_text(self.text, cache)
         store = prepare_store(Recipe(rewritten(source, _every_row, "every row"), tokenizer), cache)
         if store.skipped:
             raise UserError(

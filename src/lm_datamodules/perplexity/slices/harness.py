@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
@@ -14,18 +14,10 @@ from ...sources.base import Source
 from ...store import Recipe, prepare_store
 from ...tokenization import Tokenizer, load_tokenizer
 from ..windows import Ints, Windows
-from .base import (
-    USUAL_SEQ_LEN,
-    Cut,
-    Prepared,
-    Protocol,
-    Request,
-    document_bounds,
-    with_special_tokens,
-)
-from .texts import HubText, rewritten
+from .base import Cut, Prepared, Protocol, Request, document_bounds, with_special_tokens
+from .texts import WIKITEXT_TEST, open_text, rewritten
 
-PAGES = HubText("EleutherAI/wikitext_document_level", "test", "wikitext-2-raw-v1", "page")
+PAGES = replace(WIKITEXT_TEST, repo="EleutherAI/wikitext_document_level", text_column="page")
 
 # Each is one pass over the page, and their order matters.
 _EDITS = [
@@ -52,10 +44,10 @@ class Harness(Protocol):
     not_a_tensor: ClassVar[str | None] = "its windows differ in length and in what they score"
 
     def default_seq_len(self, context: int | None) -> int:
-        return context or USUAL_SEQ_LEN
+        return context or self.usual_seq_len
 
     def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
-        source, origin = self.text.open(cache)
+        source, origin = open_text(self.text, cache)
         store = prepare_store(Recipe(rewritten(source, _detokenized, _EDITS), tokenizer), cache)
         return Prepared(store, origin, _bytes_and_words(source, cache))
 

@@ -16,22 +16,18 @@ from ...tokenization.loading import snapshot
 from ...tokenization.python_tokenizer import PythonTokenizer
 from ..windows import Windows
 from .base import Cut, Prepared, Protocol, Request, too_short
-from .texts import rewritten
-
-_SEQ_LEN = 512
+from .texts import open_text, rewritten
 
 
 @dataclass(frozen=True)
 class LlamaCpp(Protocol):
     """Disjoint chunks, of which only the second half is scored."""
 
+    usual_seq_len: ClassVar[int] = 512
     not_a_tensor: ClassVar[str | None] = "it scores only the second half of each window"
 
-    def default_seq_len(self, context: int | None) -> int:
-        return min(_SEQ_LEN, context or _SEQ_LEN)
-
     def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
-        source, origin = self.text.open(cache)
+        source, origin = open_text(self.text, cache)
         text = rewritten(source, _raw_file, "wiki.test.raw")
         return Prepared(prepare_store(Recipe(text, _plain_text(tokenizer)), cache), origin)
 

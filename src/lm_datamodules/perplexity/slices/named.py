@@ -1,13 +1,14 @@
 """The slices that have names."""
 
+from ...corpus.hub import HubCorpus
 from . import gptq, harness
 from .base import Protocol
 from .llamacpp import LlamaCpp
 from .stream import Stream
-from .texts import WIKITEXT_TEST, HubText
+from .texts import WIKITEXT_TEST
 
-_C4 = HubText("NeelNanda/c4-10k", "train")
-_PG19 = HubText("emozilla/pg19", "validation")
+_C4 = HubCorpus("NeelNanda/c4-10k")
+_PG19 = HubCorpus("emozilla/pg19", splits={"val": "validation"})
 
 SLICES: dict[str, Protocol] = {
     protocol.name: protocol

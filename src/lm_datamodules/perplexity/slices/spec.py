@@ -3,16 +3,17 @@
 import os
 from collections.abc import Collection, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import partial
 from typing import Any, TypeAlias
 
+from ...corpus.hub import HubCorpus
 from ...errors import UserError, check_choice
-from ...sources.formats import TextOptions
 from ...sources.paths import PathsLike
 from .base import Protocol
 from .named import SLICES
 from .split import SplitStream
 from .stream import Stream
-from .texts import FileText, GivenText, HubText, Text
+from .texts import Text, open_files, open_given
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,11 @@ class Slice:
             named = SLICES[self.name]
             return replace(named, text=relocated(named.text, self.repo, self.revision))
         if self.path is not None:
-            files = FileText(self.path, TextOptions(self.text_column), self.quoting)
+            files = partial(open_files, self.path, self.text_column, self.quoting)
             return Stream(self.name, files, special_tokens=True)
         if self.text is not None:
             documents = (self.text,) if isinstance(self.text, str) else tuple(self.text)
-            return Stream(self.name, GivenText(documents), special_tokens=True)
+            return Stream(self.name, partial(open_given, documents), special_tokens=True)
         if (data := trainers_data if self.data is None else self.data) is None:
             raise UserError(
                 f'Slice "{self.name}" is a split, but there is no DataModule. Pass data= one.'
@@ -103,5 +104,5 @@ def as_slice(given: SliceLike) -> Slice:
 
 def relocated(text: Text, repo: str | os.PathLike[str] | None, revision: str | None) -> Text:
     """A standard text, read from another repository or revision."""
-    assert isinstance(text, HubText)
+    assert isinstance(text, HubCorpus)
     return replace(text, repo=os.fspath(repo or text.repo), revision=revision)

@@ -1,6 +1,7 @@
 """A DataModule's split as a slice."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from ...loading.dataset import ChunkedDataset
 from ...tokenization import Tokenizer
 from .base import Prepared
 from .stream import Stream
-from .texts import GivenText, Origin, Text
+from .texts import Origin, Text, open_given
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class SplitStream(Stream):
     """The split's own tokens, document markers included, whatever its chunking."""
 
     # The tokens are ready made, so there are no rows to read.
-    text: Text = field(default=GivenText(()), init=False)
+    text: Text = field(default=partial(open_given, ()), init=False)
     data: Any = None
     split: str = "val"
 

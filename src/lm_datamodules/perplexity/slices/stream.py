@@ -12,6 +12,7 @@ from ...store import Recipe, prepare_store
 from ...tokenization import Tokenizer
 from ..windows import Windows
 from .base import Cut, Prepared, Protocol, Request, too_short, with_special_tokens
+from .texts import open_text
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Stream(Protocol):
     takes_bos: ClassVar[bool] = True
 
     def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
-        source, origin = self.text.open(cache)
+        source, origin = open_text(self.text, cache)
         recipe = Recipe(Joined(source, self.separator, self.rows), tokenizer)
         return Prepared(prepare_store(recipe, cache), origin)
 

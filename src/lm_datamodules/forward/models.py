@@ -1,9 +1,12 @@
 """What we need from any kind of model: its logits and its limits."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -67,19 +70,31 @@ def is_sharded(model: Model) -> bool:
     return any(getattr(part, "_is_fsdp_managed_module", False) for part in submodules(model))
 
 
+def sees_ahead(model: Model) -> bool:
+    """Whether it is a masked or an encoder-decoder model."""
+    if (transformer := find_transformer(model)) is None:
+        return False
+    config = transformer.config
+    is_masked = type(transformer).__name__.endswith("ForMaskedLM") or (
+        config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        and not getattr(config, "is_decoder", False)
+    )
+    return is_masked or getattr(config, "is_encoder_decoder", False)
+
+
+def has_forward(module: nn.Module) -> bool:
+    stubs = ("LightningModule.forward", "_forward_unimplemented")
+    return getattr(module.forward, "__qualname__", None) not in stubs
+
+
 def check_model(model: Model, *, vocab_size: int | None = None, seq_len: int | None = None) -> None:
     """Refuse a model that is not causal, or is too small for the tokenizer or the window."""
-    if (transformer := find_transformer(model)) is not None:
-        config, kind = transformer.config, type(transformer).__name__
-        sees_ahead = kind.endswith("ForMaskedLM") or (
-            config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-            and not getattr(config, "is_decoder", False)
+    if sees_ahead(model):
+        raise UserError(
+            f"{type(find_transformer(model)).__name__} is a masked or encoder-decoder model: it "
+            "sees the tokens that it should predict. Pass a causal language model, such as GPT-2 "
+            "or Llama."
         )
-        if sees_ahead or getattr(config, "is_encoder_decoder", False):
-            raise UserError(
-                f"{kind} is a masked or encoder-decoder model: it sees the tokens that it should "
-                "predict. Pass a causal language model, such as GPT-2 or Llama."
-            )
     if vocab_size and (size := embedding_size(model)) and vocab_size > size:
         raise UserError(
             f"The tokenizer has {vocab_size:,} tokens, but the model's embedding has {size:,}. "
@@ -90,6 +105,30 @@ def check_model(model: Model, *, vocab_size: int | None = None, seq_len: int | N
             f"seq_len={seq_len} is longer than the model's context of {context} tokens. "
             f"Pass seq_len={context} or less."
         )
+
+
+@contextmanager
+def evaluating(model: Model, device: torch.device) -> Iterator[None]:
+    """Eval mode with no gradients. Every submodule's mode and the RNGs are then put back."""
+    modes = [(module, module.training) for module in submodules(model)]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    try:
+        # A table that the model builds lazily in inference mode could not be trained with later.
+        with (
+            torch.random.fork_rng(accelerators, device_type=device.type),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            for root, _ in modes[:1]:
+                root.eval()
+            yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class Logits:
@@ -123,8 +162,7 @@ class Logits:
         position_ids: Tensor | None = None,
     ) -> Tensor:
         if self._logits_fn:
-            output = self._logits_fn(self._model, input_ids)
-            return self._logits_in(output, input_ids)
+            return self._logits_in(self._logits_fn(self._model, input_ids), input_ids)
         options = self._options(input_ids, attention_mask, position_ids)
         if self._ids_by_name:
             output = self._model(input_ids=input_ids, **options)
@@ -170,10 +208,7 @@ class Logits:
 
 def _part_with_forward(model: Model) -> Model:
     """`model`, or the network inside a LightningModule that defines no forward."""
-    if not isinstance(model, nn.Module):
-        return model
-    stubs = ("LightningModule.forward", "_forward_unimplemented")
-    if getattr(model.forward, "__qualname__", None) not in stubs:
+    if not isinstance(model, nn.Module) or has_forward(model):
         return model
     networks = [child for child in model.children() if next(child.parameters(), None) is not None]
     if len(networks) != 1:

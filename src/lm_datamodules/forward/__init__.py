@@ -1,0 +1,1 @@
+"""Calling any language model, and its token losses. Nothing here imports Lightning."""
