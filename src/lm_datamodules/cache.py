@@ -4,17 +4,18 @@ import errno
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 from platformdirs import user_cache_path
 
 from .errors import UserError
 from .reporting import log
+from .storage import Location, locate
 
 # Marks a folder as a cache, by the Cache Directory Tagging convention: backups can skip it, and a
 # cache inside a folder of text is not taken for text.
@@ -37,29 +38,15 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
-@contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole and on disk, or not at all."""
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def write_json(path: Path | Location, value: object) -> None:
+    with locate(path).write() as file:
+        file.write(json.dumps(value, indent=1, default=msgspec.to_builtins).encode())
 
 
-def write_json(path: Path, value: object) -> None:
-    with atomic_write(path) as file:
-        file.write(json.dumps(value, indent=1).encode())
-
-
-def read_json(path: Path) -> Any:
+def read_json(path: Path | Location) -> Any:
     """The content of a cache file, or None if it is missing or damaged."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(locate(path).read())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     except PermissionError as error:

@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from ..errors import UserError
 from ..store import TokenStore
 
+# A name, and each argument's value and default.
+SavedAs = tuple[str, dict[str, tuple[object, object]]]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -71,8 +74,20 @@ class Chunking(ABC):
     def for_evaluation(self) -> "Chunking":
         return self
 
+    def description(self) -> str:
+        """How a checkpoint knows it. It omits defaults, so that an argument can be added."""
+        name, arguments = self._saved_as()
+        if "_saved_as" not in vars(type(self)):  # a user's own class
+            return str(self)
+        changed = (f"{key}={value}" for key, (value, usual) in arguments.items() if value != usual)
+        return f"{name}({', '.join(changed)})"
+
+    def _saved_as(self) -> SavedAs:
+        """As in state format 1, whatever the class and its fields are called today."""
+        return "", {}
+
     def changed_arguments(self) -> dict[str, Any]:
-        """Only those, so that a checkpoint still matches after an argument is added."""
+        """Those that differ from their defaults."""
         return {
             field.name: value
             for field in dataclasses.fields(self)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import check_flags
 from ..store import TokenStore
-from .base import Chunking, Layout, Rows, Spans
+from .base import Chunking, Layout, Rows, SavedAs, Spans
 from .plans import Plan
 
 
@@ -27,6 +27,9 @@ class BestFit(Chunking):
 
     def __post_init__(self) -> None:
         check_flags(self, "isolate_documents")
+
+    def _saved_as(self) -> SavedAs:
+        return "BestFit", {"isolate_documents": (self.isolate_documents, True)}
 
     def apply(self, store: TokenStore, layout: Layout) -> Rows:
         self._require_documents(store)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..errors import UserError, check_flags, whole_number
 from ..hashing import key_of, scramble
 from ..store import TokenStore
-from .base import Chunking, Layout, Rows, Spans
+from .base import Chunking, Layout, Rows, SavedAs, Spans
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,15 @@ class Packed(Chunking):
 
     def for_evaluation(self) -> "Packed":
         return replace(self, random_offset=False)
+
+    def _saved_as(self) -> SavedAs:
+        return "Packed", {
+            "offset": (self.offset, 0),
+            "random_offset": (self.random_offset, False),
+            "start_with_bos": (self.start_with_bos, False),
+            "isolate_documents": (self.isolate_documents, False),
+            "keep_tail": (self.keep_tail, False),
+        }
 
     def apply(self, store: TokenStore, layout: Layout) -> Rows:
         if self.isolate_documents:

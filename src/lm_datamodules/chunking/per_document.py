@@ -6,13 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..store import TokenStore
-from .base import Chunking, Layout, Rows, Spans
+from .base import Chunking, Layout, Rows, SavedAs, Spans
 from .plans import Plan
 
 
 @dataclass(frozen=True)
 class PerDocument(Chunking):
     """One document a row, truncated to `seq_len` and padded to the longest in its batch."""
+
+    def _saved_as(self) -> SavedAs:
+        return "PerDocument", {}
 
     def apply(self, store: TokenStore, layout: Layout) -> Rows:
         self._require_documents(store)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ..errors import whole_number
 from ..store import TokenStore
-from .base import Chunking, Layout, Rows, Spans
+from .base import Chunking, Layout, Rows, SavedAs, Spans
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class Sliding(Chunking):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stride", whole_number("stride", self.stride))
+
+    def _saved_as(self) -> SavedAs:
+        return "Sliding", {"stride": (self.stride, 1)}
 
     def apply(self, store: TokenStore, layout: Layout) -> Rows:
         return _SlidingRows(self.stride, len(store), layout.width)

@@ -35,10 +35,12 @@ def main(argv: list[str]) -> None:
     root = cache_root(args.cache_dir)
     try:
         entries = find_entries(root)
-        if args.remove:
-            _remove([_named(key, entries, root) for key in args.remove])
-        else:
-            _list(entries, root)
+        if not args.remove:
+            return _list(entries, root)
+        for entry in dict.fromkeys(_named(key, entries, root) for key in args.remove):
+            _, source = entry.describe()
+            entry.remove()
+            print(printable(f"Removed {entry.key} ({format_bytes(entry.size)}): {source}"))
     except PermissionError as error:
         raise UserError(
             f"{error.filename}: {error.strerror}. Run this as the owner of that cache."
@@ -71,10 +73,3 @@ def _named(key: str, entries: list[Entry], root: Path) -> Entry:
         keys = ", ".join(entry.key for entry in found)
         raise UserError(f"{key!r} starts several keys ({keys}). Pass more of the one to remove.")
     return found[0]
-
-
-def _remove(chosen: list[Entry]) -> None:
-    for entry in dict.fromkeys(chosen):
-        _, source = entry.describe()
-        entry.remove()
-        print(printable(f"Removed {entry.key} ({format_bytes(entry.size)}): {source}"))

@@ -12,6 +12,7 @@ from filelock import Timeout
 
 from ..cache import CACHE_TAG, lock_for
 from ..errors import UserError
+from ..storage import locate
 from ..store.manifest import MANIFEST, Manifest
 
 _KEY = re.compile("[0-9a-f]{24}")
@@ -43,12 +44,17 @@ class Entry:
         if self.key in _SMALL_FOLDERS:
             return "-", f"({_SMALL_FOLDERS[self.key]})"
         try:
-            manifest = Manifest.read(self.path)
+            manifest = Manifest.read(locate(self.path))
         except UserError:
             return "-", "(not readable by this user, or by this version)"
         if manifest is not None:
             return manifest.tokenizer, manifest.source
-        return "-", "(being built)" if _is_being_built(self.path) else "(unfinished)"
+        try:
+            with lock_for(self.path).acquire(blocking=False):
+                return "-", "(unfinished)"
+        except OSError as error:
+            # Any other error is from a cache that this user may only read.
+            return "-", "(being built)" if isinstance(error, Timeout) else "(unfinished)"
 
     def remove(self) -> None:
         """Refuses what is being built. Of a link, only the link goes."""
@@ -114,12 +120,3 @@ def _holding(target: Path) -> Iterator[None]:
             f"{target} cannot be removed ({error.strerror}). Stop the runs that use it, and run "
             "this as a user who can write there."
         ) from error
-
-
-def _is_being_built(store: Path) -> bool:
-    try:
-        with lock_for(store).acquire(blocking=False):
-            return False
-    except OSError as error:
-        # Any other error is from a cache that this user may only read.
-        return isinstance(error, Timeout)

@@ -47,7 +47,8 @@ class RowDataset(Dataset[Batch], ABC):
 
     def __getitem__(self, index: int | NDArray[np.int64]) -> Batch:
         if not isinstance(index, np.ndarray) or index.ndim == 0:
-            return only_row(self._formatted([range(len(self))[operator.index(index)]]))
+            draws = np.array([range(len(self))[operator.index(index)]], np.int64)
+            return only_row(FORMATS[self.batch_format](self.read(draws)))
         if index[0] != FILLER:
             rows = self.read(index)
             if rows.lacks_targets():
@@ -63,9 +64,6 @@ class RowDataset(Dataset[Batch], ABC):
     def batch(self, indexes: Sequence[int]) -> Batch:
         """These rows as one batch."""
         return self[np.array(indexes, np.int64)]
-
-    def _formatted(self, indexes: Sequence[int]) -> Batch:
-        return FORMATS[self.batch_format](self.read(np.array(indexes, np.int64)))
 
 
 @dataclass(eq=False)
@@ -84,9 +82,8 @@ class ChunkedDataset(RowDataset):
         targetless = self._find_targetless()
         self._targetless = len(targetless)
         # For each row that is left out, how many of those kept come before it.
-        self._gaps = (targetless - np.arange(len(targetless)))[
-            : None if self.drops_targetless else 0
-        ]
+        left_out = targetless if self.drops_targetless else targetless[:0]
+        self._gaps = left_out - np.arange(len(left_out))
         self._kept = self.rows.count - len(self._gaps)
         self._sample = None
         if self.max_rows is not None and self.max_rows < self._kept:
@@ -111,7 +108,7 @@ class ChunkedDataset(RowDataset):
             "tokens": self.store.fingerprint,
             "seq_len": self.layout.seq_len,
             "batch_format": self.batch_format,
-            "chunking": str(self.chunking),
+            "chunking": self.chunking.description(),
         } | ({"drop_targetless_rows": True} if len(self._gaps) else {})
 
     def summary(self) -> str:
@@ -122,6 +119,8 @@ class ChunkedDataset(RowDataset):
         notes = [f"{counted(rows.dropped, 'token')} dropped, {padded}"]
         if store.skipped:
             notes.append(f"{counted(store.skipped, 'empty row')} skipped")
+        if store.filtered:
+            notes.append(f"{counted(store.filtered, 'record')} dropped by transform")
         if self._targetless:
             fate = "left out" if self.drops_targetless else "kept (see drop_targetless_rows=)"
             notes.append(f"{counted(self._targetless, 'row')} with no target {fate}")

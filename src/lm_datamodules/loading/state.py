@@ -1,5 +1,6 @@
 """What a checkpoint holds about the data (see docs/distributed.md)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,12 @@ from .order import Order
 from .timeline import Cursor, Pace, Stretch, Timeline
 
 FORMAT_VERSION = 1
+# For each older format, what turns a state of it into one of the next.
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+# The saved names of the fields of a `Cursor` and of a `Pace`, in their order.
+_CURSOR = ("step", "epoch", "epoch_rows", "position")
+_PACE = ("ranks", "batch_size", "accumulation", "epoch_limit")
+_STRETCH = (*_CURSOR, *_PACE, "pass_rows", "skipped_steps")
 
 
 @dataclass(frozen=True)
@@ -26,31 +33,21 @@ class DataState:
 
     def to_dict(self) -> dict[str, Any]:
         stretches = [
-            {
-                **stretch.start._asdict(),
-                **stretch.pace._asdict(),
-                "pass_rows": stretch.pass_rows,
-                "skipped_steps": stretch.skipped_steps,
-            }
-            for stretch in self.stretches
+            dict(zip(_STRETCH, (*s.start, *s.pace, s.pass_rows, s.skipped_steps), strict=True))
+            for s in self.stretches
         ]
-        cursor = self.cursor._asdict()
+        cursor = dict(zip(_CURSOR, self.cursor, strict=True))
         return {"format": FORMAT_VERSION, "order": self.order, **cursor, "stretches": stretches}
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "DataState":
-        if saved.get("format") != FORMAT_VERSION:
+        while (version := saved.get("format")) in _MIGRATIONS:
+            saved = _MIGRATIONS[version](saved)
+        if version != FORMAT_VERSION:
             raise UserError(
-                f"The checkpoint's data state has format {saved.get('format')}, and this version "
+                f"The checkpoint's data state has format {version}, and this version "
                 f"of lm-datamodules reads format {FORMAT_VERSION}. Upgrade it."
             )
-        stretches = [
-            Stretch(
-                Cursor(*map(stretch.__getitem__, Cursor._fields)),
-                Pace(*map(stretch.__getitem__, Pace._fields)),
-                stretch["pass_rows"],
-                stretch["skipped_steps"],
-            )
-            for stretch in saved["stretches"]
-        ]
-        return cls(saved["order"], Cursor(*map(saved.__getitem__, Cursor._fields)), stretches)
+        rows = ([stretch[key] for key in _STRETCH] for stretch in saved["stretches"])
+        stretches = [Stretch(Cursor(*row[:4]), Pace(*row[4:8]), *row[8:]) for row in rows]
+        return cls(saved["order"], Cursor(*map(saved.__getitem__, _CURSOR)), stretches)

@@ -4,40 +4,39 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from ..cache import build_lock
+from ..cache import build_lock, write_json
 from ..errors import UserError
 from ..reporting import log, progress_bar
+from ..storage import Location, locate
 from .disk import announce_and_check_disk
-from .manifest import FORMAT_VERSION, Manifest, ShardRecord
+from .manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardRecord
 from .recipe import Encoding, Recipe
-from .shared_encoding import share_encoding, unshared_cache
-from .task import ShardTask
+from .task import ShardTask, share_encoding, unshared_cache
 from .token_store import TokenStore
 from .workspace import Workspace
 
 
 def prepare_store(recipe: Recipe, cache: Path, executor: Executor | None = None) -> TokenStore:
     """Open the store for `recipe`, building it if need be. Opening one writes nothing."""
-    folder = recipe.folder(cache)
-    if folder is None:
+    if (path := recipe.folder(cache)) is None:
         return _build_for_this_run(recipe)
-    manifest = Manifest.read(folder)
+    manifest = Manifest.read(folder := locate(path))
     if manifest is None or not manifest.is_intact(folder):
-        with build_lock(folder):
-            manifest = _whole(folder) or _Build(recipe, folder, executor, manifest).run(cache)
+        with build_lock(path):
+            manifest = _whole(folder) or _Build(recipe, path, executor, manifest).run(cache)
     return manifest.open(folder)
 
 
-def _whole(folder: Path) -> Manifest | None:
+def _whole(folder: Location) -> Manifest | None:
     """The manifest, if another builder has finished the store."""
     # Listed first, since a network file system may remember that a name was missing.
     with suppress(OSError):
-        os.listdir(folder)
+        folder.names()
     manifest = Manifest.read(folder)
     return manifest if manifest and manifest.is_intact(folder) else None
 
@@ -46,20 +45,16 @@ def _build_for_this_run(recipe: Recipe) -> TokenStore:
     """In this process: such a source is one task, and other machines would not see the folder."""
     folder = Path(tempfile.mkdtemp(prefix="lm-datamodules-"))
     try:
-        store = _Build(recipe, folder, None).run(None).open(folder)
+        store = _Build(recipe, folder, None).run(None).open(locate(folder))
     except BaseException:
         shutil.rmtree(folder)
         raise
     # Views of the store share its shards, and workers' copies of them must not remove the folder.
     owner = store.shards[0] if store.shards else store
-    weakref.finalize(owner, _remove_if_made_here, folder, os.getpid())
+    maker, remove = os.getpid(), partial(shutil.rmtree, folder, ignore_errors=True)
+    weakref.finalize(owner, lambda: remove() if os.getpid() == maker else None)
     store.is_temporary = True
     return store
-
-
-def _remove_if_made_here(folder: Path, maker: int) -> None:
-    if os.getpid() == maker:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Build:
@@ -69,24 +64,20 @@ class _Build:
     """
 
     def __init__(
-        self,
-        recipe: Recipe,
-        folder: Path,
-        executor: Executor | None,
-        damaged: Manifest | None = None,
+        self, recipe: Recipe, path: Path, executor: Executor | None, damaged: Manifest | None = None
     ) -> None:
         self._recipe = recipe
-        self._folder = folder
-        self._workspace = Workspace(folder)
-        self._work = self._workspace.path
+        self._path, self._folder = path, locate(path)
+        self._workspace = Workspace(path)
+        self._work = locate(self._workspace.path)
         self._executor = executor
-        self._encoding: Encoding | Path = recipe.encoding
+        self._encoding: Encoding | Location = recipe.encoding
         self._dtype = recipe.encoding.dtype.str
         self._parts = recipe.source.parts(recipe.tokenizer.cut_points)
         self._running: dict[int, tuple[Future[ShardRecord], int | None]] = {}
         self._earlier = {record.file: record for record in damaged.shards} if damaged else {}
         if damaged:
-            log.warning("The cache %s is damaged. Rebuilding what is missing.", folder)
+            log.warning("The cache %s is damaged. Rebuilding what is missing.", path)
 
     def run(self, cache: Path | None) -> Manifest:
         try:
@@ -101,16 +92,17 @@ class _Build:
         finally:
             for future, _ in self._running.values():
                 future.cancel()
-        self._workspace.clear_all()
+        # A builder that is still running now stops, and opens the store.
+        shutil.rmtree(self._workspace.path.parent, ignore_errors=True)
         return manifest
 
     def _build(self, cache: Path | None) -> Manifest:
         recipe = self._recipe
         self._workspace.open()
         if self._executor:
-            self._encoding = share_encoding(recipe.encoding, self._work)
+            self._encoding = share_encoding(recipe.encoding, self._work / "encoding.json")
         records = self._run_tasks()
-        if cache is not None and recipe.folder(cache) != self._folder:
+        if cache is not None and recipe.folder(cache) != self._path:
             self._workspace.discard()
             raise UserError(
                 f"{recipe.source.label} changed while it was being read. Let whatever writes "
@@ -119,27 +111,24 @@ class _Build:
         # Shards that another node is already reading are better not replaced.
         if theirs := _whole(self._folder):
             return theirs
-        self._move_up(records)
+        # Listed, since a network file system may remember that a name was missing.
+        written = set(self._work.names())
+        for record in records:
+            if record.file in written:
+                (self._workspace.path / record.file).replace(self._path / record.file)
+            if not record.is_intact(self._folder, self._dtype):
+                raise unshared_cache(self._work / record.file)
         manifest = Manifest(
             FORMAT_VERSION, recipe.source.label, recipe.tokenizer.name, self._dtype, records
         )
-        manifest.write(self._folder)
+        write_json(self._folder / MANIFEST, manifest)
         return manifest
-
-    def _move_up(self, records: list[ShardRecord]) -> None:
-        # Listed, since a network file system may remember that a name was missing.
-        written = set(os.listdir(self._work))
-        for record in records:
-            if record.file in written:
-                (self._work / record.file).replace(self._folder / record.file)
-            if not record.is_intact(self._folder, self._dtype):
-                raise unshared_cache(self._work / record.file)
 
     def _run_tasks(self) -> list[ShardRecord]:
         recipe, parts = self._recipe, self._parts
         finished = {index: record for index in range(len(parts)) if (record := self._found(index))}
         pending = [part for index, part in enumerate(parts) if index not in finished]
-        announce_and_check_disk(recipe, pending, self._folder)
+        announce_and_check_disk(recipe, pending, self._path)
         total = None if recipe.limit else sum(part.text_bytes for part in parts) or None
         records: list[ShardRecord] = []
         tokens = text_bytes = 0
@@ -154,7 +143,10 @@ class _Build:
                 if record is None or not _fits(record, room):
                     # It ran before its share of the limit was known. Again gives the same bytes
                     # as any other order of work would.
-                    record = self._run_now(index, room, bar.update)
+                    task = self._task(index, room)
+                    Path(task.path.with_suffix(".json").address).unlink(missing_ok=True)
+                    pool = self._executor
+                    record = pool.submit(task).result() if pool else task(bar.update)
                 records.append(record)
                 tokens += record.tokens
                 text_bytes += part.text_bytes
@@ -163,8 +155,7 @@ class _Build:
         return records
 
     def _task(self, index: int, room: int | None) -> ShardTask:
-        path = self._work / _shard_name(index)
-        return ShardTask(self._parts[index], self._encoding, path, room)
+        return ShardTask(self._parts[index], self._encoding, self._work / _shard_name(index), room)
 
     def _found(self, index: int) -> ShardRecord | None:
         """What an earlier, interrupted or damaged build left of this task."""
@@ -199,13 +190,6 @@ class _Build:
             if its_room == room:
                 raise
             return None  # the bad row may lie beyond the limit
-
-    def _run_now(
-        self, index: int, room: int | None, on_progress: Callable[[int], object]
-    ) -> ShardRecord:
-        task = self._task(index, room)
-        task.path.with_suffix(".json").unlink(missing_ok=True)
-        return self._executor.submit(task).result() if self._executor else task(on_progress)
 
 
 def _shard_name(index: int) -> str:

@@ -1,22 +1,20 @@
 """The cache format: a folder of shards and the manifest that lists them (see docs/cache.md)."""
 
-import os
-from pathlib import Path
-
 import msgspec
-import numpy as np
 
-from ..cache import read_json, write_json
+from ..cache import read_json
 from ..errors import UserError
+from ..storage import Location, Region
 from .checksum import combine
-from .shard import Region, Shard
+from .shard import Shard
 from .token_store import TokenStore
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+TAIL_BYTES = 16
 
 
-class ShardRecord(msgspec.Struct, frozen=True):
+class ShardRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """A shard file holds its tokens, zeros up to a multiple of 8 bytes, then its document ends."""
 
     file: str
@@ -28,24 +26,20 @@ class ShardRecord(msgspec.Struct, frozen=True):
     cut: bool
     # The file's last bytes, which show up a copy that was allocated but never finished.
     tail: str
+    # Records that `transform` dropped. Written only if there are any.
+    filtered: int = 0
 
-    def regions(self, folder: Path, dtype: str) -> tuple[Region, Region]:
+    def regions(self, folder: Location, dtype: str) -> tuple[Region, Region]:
         tokens = Region(folder / self.file, dtype, self.tokens)
         return tokens, Region(tokens.path, "<i8", self.documents, tokens.stop + -tokens.stop % 8)
 
-    def is_intact(self, folder: Path, dtype: str) -> bool:
-        size = -(-self.tokens * np.dtype(dtype).itemsize // 8) * 8 + self.documents * 8
+    def is_intact(self, folder: Location, dtype: str) -> bool:
+        ends = self.regions(folder, dtype)[1]
         try:
-            return size_and_tail(os.path.join(folder, self.file)) == (size, self.tail)
+            # Asking for a byte too many checks the size as well.
+            return ends.path.read(max(0, ends.stop - TAIL_BYTES), TAIL_BYTES + 1).hex() == self.tail
         except FileNotFoundError:
             return False
-
-
-def size_and_tail(path: str | Path) -> tuple[int, str]:
-    with open(path, "rb", buffering=0) as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - 16))
-        return size, file.read(16).hex()
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -56,7 +50,7 @@ class Manifest(msgspec.Struct, frozen=True):
     shards: list[ShardRecord]
 
     @staticmethod
-    def read(folder: Path) -> "Manifest | None":
+    def read(folder: Location) -> "Manifest | None":
         """None if the store is unfinished or its manifest is damaged."""
         content = read_json(folder / MANIFEST)
         version = content.get("format") if isinstance(content, dict) else None
@@ -70,23 +64,18 @@ class Manifest(msgspec.Struct, frozen=True):
         except msgspec.ValidationError:
             return None
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, msgspec.to_builtins(self))
-
-    def is_intact(self, folder: Path) -> bool:
+    def is_intact(self, folder: Location) -> bool:
         return all(record.is_intact(folder, self.dtype) for record in self.shards)
 
-    def open(self, folder: Path) -> TokenStore:
+    def open(self, folder: Location) -> TokenStore:
         shards = []
         total = position = 0
         for record in self.shards:
             tokens, ends = record.regions(folder, self.dtype)
-            shards.append(Shard(str(tokens.path), record.tokens, tokens, ends, record.documents))
+            name = str(tokens.path)
+            shards.append(Shard(name, record.tokens, tokens.view, ends.whole, record.documents))
             total = combine(total, int(record.checksum, 16), position)
             position += record.tokens
-        return TokenStore(
-            shards,
-            self.source,
-            f"{total:016x}",
-            skipped=sum(record.skipped for record in self.shards),
-        )
+        skipped = sum(record.skipped for record in self.shards)
+        filtered = sum(record.filtered for record in self.shards)
+        return TokenStore(shards, self.source, f"{total:016x}", skipped=skipped, filtered=filtered)

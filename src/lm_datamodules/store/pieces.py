@@ -25,31 +25,28 @@ class Pieces:
     # Indexes of the texts that do not start a document, and of those that do not end one.
     resumed: list[int] = field(default_factory=list)
     continued: list[int] = field(default_factory=list)
-    # For each empty row, the index of the text after it.
+    # For each empty row, and each record that `transform` dropped, the index of the text after it.
     skipped: list[int] = field(default_factory=list)
+    filtered: list[int] = field(default_factory=list)
     size: int = 0
 
 
 def in_batches(blocks: Iterable[Block], tokenizer: Tokenizer) -> Iterator[Pieces]:
     batch = Pieces()
+    pieces: Iterable[tuple[str, bool, bool]]
     for block in blocks:
         for document in block if isinstance(block, list) else [block]:
             if isinstance(document, LongText):
                 pieces = _cut(document, tokenizer)
             elif not document or document.isspace():
-                batch.skipped.append(len(batch.texts))
+                (batch.filtered if document is None else batch.skipped).append(len(batch.texts))
                 continue
             elif len(document) > 2 * PIECE_SIZE:
                 pieces = _cut(LongText([document].__iter__), tokenizer)
             else:
-                batch.texts.append(document)
-                batch.size += len(document)
-                if batch.size >= BATCH_SIZE:
-                    yield batch
-                    batch = Pieces()
-                continue
+                pieces = ((document, True, True),)
             for text, opens, closes in pieces:
-                if opens and closes and not text.strip():
+                if opens and closes and (not text or text.isspace()):
                     batch.skipped.append(len(batch.texts))
                     continue
                 if not opens:

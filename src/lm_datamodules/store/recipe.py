@@ -40,5 +40,6 @@ class Recipe:
         """Where the store belongs. None if nothing tells when the source has changed."""
         if (identity := self.source.identity()) is None:
             return None
-        key = digest_of([identity, self.tokenizer.digest, self.bos, self.eos, self.limit])
-        return cache / "tokens" / key
+        # Version 1 of the key. What is added later must be left out where it changes no token.
+        description = [identity, self.tokenizer.digest, self.bos, self.eos, self.limit]
+        return cache / "tokens" / digest_of(description)

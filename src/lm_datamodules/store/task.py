@@ -5,20 +5,22 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cache import atomic_write, write_json
+from ..cache import read_json, write_json
+from ..errors import UserError
 from ..sources.base import Part
+from ..storage import Location
+from ..tokenization import load_tokenizer
+from ..tokenization.loading import snapshot
 from .checksum import checksum, combine
-from .manifest import ShardRecord, size_and_tail
+from .manifest import TAIL_BYTES, ShardRecord
 from .pieces import Pieces, in_batches
 from .recipe import Encoding
-from .shared_encoding import read_encoding, unshared_cache
 
 # Two batches are encoded while a third is read, which keeps the encoder's threads fed.
 _BATCHES_AT_ONCE = 2
@@ -27,8 +29,9 @@ _BATCHES_AT_ONCE = 2
 class _Tokens(NamedTuple):
     ids: NDArray[Any]
     ends: NDArray[np.int64]
-    # For each empty row, the position of the token after it.
+    # For each empty row, and each dropped record, the position of the token after it.
     skipped: NDArray[np.int64]
+    filtered: NDArray[np.int64]
     characters: int
 
 
@@ -36,26 +39,28 @@ class _Tokens(NamedTuple):
 class ShardTask:
     part: Part
     # Or the file that `share_encoding` wrote.
-    encoding: Encoding | Path
-    path: Path
+    encoding: Encoding | Location
+    path: Location
     limit: int | None
 
     def __call__(self, on_progress: Callable[[int], object] | None = None) -> ShardRecord:
         """Write the shard, then a note beside it that lets a later build skip this task."""
-        if not self.path.parent.is_dir():
+        if not self.path.parent.exists():
             raise unshared_cache(self.path.parent)
-        count = skipped = total = 0
+        count = skipped = filtered = total = 0
         all_ends = [np.empty(0, np.int64)]
-        with atomic_write(self.path) as file, closing(self._encoded()) as batches:
-            for ids, ends, skipped_at, characters in batches:
+        with self.path.write() as file, closing(self._encoded()) as batches:
+            for ids, ends, skipped_at, filtered_at, characters in batches:
                 if self.limit is not None and len(ids) >= (room := self.limit - count):
                     ids, ends = ids[:room], np.append(ends[ends < room], room)
                     skipped_at = skipped_at[skipped_at < room]
+                    filtered_at = filtered_at[filtered_at < room]
                 file.write(ids.data)
                 all_ends.append(ends + count)
                 total = combine(total, checksum(ids, ends), count)
                 count += len(ids)
                 skipped += len(skipped_at)
+                filtered += len(filtered_at)
                 if on_progress:
                     on_progress(characters)
                 if count == self.limit:
@@ -63,17 +68,13 @@ class ShardTask:
             file.write(bytes(-file.tell() % 8))
             for ends in all_ends:
                 file.write(ends.astype("<i8").data)
-        documents = sum(map(len, all_ends))
+            size = file.tell()
+        documents, cut = sum(map(len, all_ends)), count == self.limit
+        tail = self.path.read(max(0, size - TAIL_BYTES)).hex()
         record = ShardRecord(
-            self.path.name,
-            count,
-            documents,
-            skipped,
-            checksum=f"{total:016x}",
-            cut=count == self.limit,
-            tail=size_and_tail(self.path)[1],
+            self.path.name, count, documents, skipped, f"{total:016x}", cut, tail, filtered
         )
-        write_json(self.path.with_suffix(".json"), msgspec.to_builtins(record))
+        write_json(self.path.with_suffix(".json"), record)
         return record
 
     def _encoded(self) -> Generator[_Tokens, None, None]:
@@ -81,7 +82,7 @@ class ShardTask:
         ahead = _BATCHES_AT_ONCE if self.limit is None else 0
         running: deque[Future[_Tokens]] = deque()
         given = self.encoding
-        encoding = read_encoding(given) if isinstance(given, Path) else given
+        encoding = _read_encoding(given) if isinstance(given, Location) else given
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as threads:
             for pieces in in_batches(self.part.read(), encoding.tokenizer):
                 running.append(threads.submit(_encode, pieces, encoding))
@@ -89,6 +90,29 @@ class ShardTask:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
+
+
+def share_encoding(encoding: Encoding, file: Location) -> Encoding | Location:
+    """One copy for all tasks, not one in each. Itself, if its tokenizer has no plain form."""
+    if (tokenizer := snapshot(encoding.tokenizer)) is None:
+        return encoding
+    write_json(file, {"tokenizer": tokenizer, "bos": encoding.bos, "eos": encoding.eos})
+    return file
+
+
+@lru_cache(maxsize=4)
+def _read_encoding(path: Location) -> Encoding:
+    """Cached by path, which holds the store's key and so changes when the encoding does."""
+    if (saved := read_json(path)) is None:
+        raise unshared_cache(path)
+    return Encoding(load_tokenizer(saved["tokenizer"]), saved["bos"], saved["eos"])
+
+
+def unshared_cache(path: Location) -> UserError:
+    return UserError(
+        f"{path} is not there for all processes. Pass a cache_dir= that this machine and every "
+        "worker see at the same path, and remove nothing from it during the build."
+    )
 
 
 def _encode(pieces: Pieces, encoding: Encoding) -> _Tokens:
@@ -107,7 +131,8 @@ def _encode(pieces: Pieces, encoding: Encoding) -> _Tokens:
     ids = np.insert(ids, np.column_stack([starts, stops])[needed], markers[needed])
     offsets = offsets + np.append(0, needed.sum(axis=1).cumsum())
     skipped = np.concatenate([offsets[pieces.skipped], offsets[:-1][vanished]])
-    return _Tokens(ids, offsets[1:][closes & ~vanished], skipped, pieces.size)
+    ends = offsets[1:][closes & ~vanished]
+    return _Tokens(ids, ends, skipped, offsets[pieces.filtered], pieces.size)
 
 
 def _lacks(

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..cache import digest_of
 from ..errors import UserError
-from .advice import expect_random_reads
+from ..storage import Location, expect_random_reads
 from .shard import Shard
 
 # Linux allows a process 65,530 maps by default.
@@ -32,16 +31,17 @@ class TokenStore:
         checksum: str,
         *,
         skipped: int = 0,
+        filtered: int = 0,
         vocab_size: int | None = None,
     ) -> None:
         self.shards = [shard for shard in shards if shard.count]
         self.label = label
-        # Empty rows of the source.
-        self.skipped = skipped
+        # Empty rows of the source, and records that the user's `transform` dropped.
+        self.skipped, self.filtered = skipped, filtered
         # Whether its files go when it does.
         self.is_temporary = False
         # Files of document ends that `fingerprint` only samples, so that an edit could escape it.
-        self.index_files: list[Path] = []
+        self.index_files: list[Location] = []
         self.has_documents = all(shard.ends is not None for shard in self.shards)
         self.has_loss_mask = any(shard.loss_mask is not None for shard in self.shards)
         self._checksum = checksum
@@ -51,7 +51,7 @@ class TokenStore:
         self._bounds = [0, *accumulate(shard.count for shard in self.shards)]
         self._length = self._bounds[-1]
         is_large = self._length >= _RANDOM_READS_FROM
-        self._tokens = _Mapped(self.shards, _scattered_tokens_of if is_large else _tokens_of)
+        self._tokens = _Mapped(self.shards, partial(_tokens_of, is_large))
         self._ends = _Mapped(self.shards, _ends_of)
         self._masks = _Mapped(self.shards, _mask_of)
 
@@ -81,7 +81,7 @@ class TokenStore:
                 start = until
         checksum = digest_of([self.fingerprint, spans])
         chosen = TokenStore(shards, self.label, checksum, vocab_size=self._vocab_size)
-        chosen.index_files = self.index_files
+        chosen.index_files, chosen.filtered = self.index_files, self.filtered
         return chosen
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
@@ -92,7 +92,14 @@ class TokenStore:
         """The tokens of these spans, none of them empty, end to end and in new memory."""
         tokens = self._gather(self._tokens, starts, lengths, np.int64)
         if self._vocab_size and len(tokens) and tokens.view(np.uint64).max() >= self._vocab_size:
-            raise self._outside_vocabulary(tokens, starts, lengths, self._vocab_size)
+            at = int(np.argmax(tokens.view(np.uint64) >= self._vocab_size))
+            span = bisect_right(list(accumulate(lengths)), at)
+            shard = self.shard_at(starts[span] + at - sum(lengths[:span]))
+            raise UserError(
+                f"{shard.name} holds the id {tokens[at]}, but the tokenizer has only "
+                f"{self._vocab_size:,} tokens. Pass the tokenizer that wrote the file, and check "
+                "dtype=."
+            )
         return tokens
 
     def gather_loss_mask(self, starts: list[int], lengths: list[int]) -> NDArray[np.bool_]:
@@ -135,9 +142,8 @@ class TokenStore:
                 start = max(start, bounds[index] + ends[at - 1])
                 break
         for index in range(here, len(self.shards)):
-            if (at := bisect_right(ends := self._ends[index], position - bounds[index])) < len(
-                ends
-            ):
+            ends = self._ends[index]
+            if (at := bisect_right(ends, position - bounds[index])) < len(ends):
                 stop = min(stop, bounds[index] + ends[at])
                 break
         return start, stop
@@ -189,17 +195,6 @@ class TokenStore:
         # Widening afterwards takes half as long as widening each piece.
         return np.concatenate(pieces).astype(dtype)
 
-    def _outside_vocabulary(
-        self, tokens: NDArray[np.int64], starts: list[int], lengths: list[int], vocab_size: int
-    ) -> UserError:
-        at = int(np.argmax(tokens.view(np.uint64) >= vocab_size))
-        span = bisect_right(list(accumulate(lengths)), at)
-        shard = self.shard_at(starts[span] + at - sum(lengths[:span]))
-        return UserError(
-            f"{shard.name} holds the id {tokens[at]}, but the tokenizer has only {vocab_size:,} "
-            "tokens. Pass the tokenizer that wrote the file, and check dtype=."
-        )
-
 
 class _Mapped(dict[int, Any]):
     """One array of each shard, mapped on first use, and again in each process it is sent to."""
@@ -228,27 +223,19 @@ def _ends_within(ends: _Mapped, index: int, start: int, stop: int, closes: bool)
     return np.asarray((np.append(inner, stop) if closes else inner) - start)
 
 
-def _tokens_of(shard: Shard) -> NDArray[Any]:
-    return shard.tokens()
-
-
-def _scattered_tokens_of(shard: Shard) -> NDArray[Any]:
-    expect_random_reads(tokens := shard.tokens())
-    return tokens
+def _tokens_of(is_large: bool, shard: Shard) -> Any:
+    return expect_random_reads(shard.tokens()) if is_large else shard.tokens()
 
 
 def _ends_of(shard: Shard) -> memoryview:
     """As a memoryview, which `bisect` searches several times faster than an array."""
     assert shard.ends is not None
     ends = shard.ends()
+    if not len(ends):
+        return memoryview(b"").cast("q")
     ends = ends.view("<i8") if ends.dtype == "<u8" else ends
-    return (
-        np.require(ends, np.int64, ["C", "A"]).data.cast("B").cast("q") if len(ends) else _NO_ENDS
-    )
+    return np.require(ends, np.int64, ["C", "A"]).data.cast("B").cast("q")
 
 
 def _mask_of(shard: Shard) -> NDArray[Any]:
     return shard.loss_mask() if shard.loss_mask else np.broadcast_to(np.uint8(1), shard.count)
-
-
-_NO_ENDS = memoryview(b"").cast("q")

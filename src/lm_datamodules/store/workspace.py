@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ..cache import read_json, write_json
+from ..storage import locate
 from .manifest import ShardRecord
 
 # In seconds. A draft that has not grown for this long is a dead builder's.
@@ -46,8 +47,8 @@ class Workspace:
                     mine.hardlink_to(note.with_name(name))
                 except OSError:  # another user's file, or a file system with no links
                     shutil.copyfile(note.with_name(name), mine)
-                if record.is_intact(self.path, dtype):
-                    write_json(mine.with_suffix(".json"), msgspec.to_builtins(record))
+                if record.is_intact(locate(self.path), dtype):
+                    write_json(mine.with_suffix(".json"), record)
                     return record
             mine.unlink(missing_ok=True)
         return None
@@ -58,7 +59,3 @@ class Workspace:
         with suppress(OSError):
             self._all.rmdir()
             self._all.parent.rmdir()
-
-    def clear_all(self) -> None:
-        """For a whole store. A builder that is still running then stops, and opens it."""
-        shutil.rmtree(self._all, ignore_errors=True)

@@ -1,6 +1,7 @@
 """From the paths that a user gives to the token files of each split, and on to a store."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 from ...errors import UserError
 from ...reporting import counted
 from ...sources.paths import PathsLike, absolute, entries_of, find_files
+from ...split_names import SPLIT_OF_WORD
+from ...storage import locate
 from ..token_store import TokenStore
 from .detection import is_token_file, open_token_file
 from .fingerprint import fingerprint
-from .naming import named_splits
 from .token_file import TokenFile
 
 
@@ -31,20 +33,26 @@ def open_splits(
         for split, paths in (("val", val_path), ("test", test_path))
         if paths is not None
     }
-    taken = {os.path.realpath(file.head.path) for files in given.values() for file in files}
+    taken = {os.path.realpath(file.shard.name) for files in given.values() for file in files}
     found = _open_all(path, "path", dtype)
     if taken:
-        found = [file for file in found if os.path.realpath(file.head.path) not in taken] or found
+        found = [file for file in found if os.path.realpath(file.shard.name) not in taken] or found
     folders = [*filter(os.path.isdir, map(absolute, entries_of(path)))]
     if val_path is not None and {os.path.basename(folder) for folder in folders} == {"train"}:
         return {"train": found} | given
-    names = named_splits([file.head.path for file in found], folders)
-    if must_train and "train" not in names:
-        return {"train": found} | given
+    # What all the paths have in common says nothing: the data may well be kept under /home/dev.
+    root = os.path.commonpath({*(file.head.path.parent.address for file in found), *folders})
     named: dict[str, list[TokenFile]] = {}
-    for name, file in zip(names, found, strict=True):
-        named.setdefault(name, []).append(file)
-    return named | given
+    for file in found:
+        named.setdefault(_split_in(file.shard.name[len(root) :]), []).append(file)
+    return ({"train": found} if must_train and "train" not in named else named) | given
+
+
+def _split_in(name: str) -> str:
+    folders, _, _ = name.casefold().rpartition(os.sep)
+    # A folder that is named for a split outranks any word in the names beneath it.
+    words = [*reversed(folders.split(os.sep)), *reversed(re.findall(r"[^\W\d_]+", name.casefold()))]
+    return next((SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD), "train")
 
 
 def store_of(files: Sequence[TokenFile], vocab_size: int | None) -> TokenStore:
@@ -60,7 +68,8 @@ def store_of(files: Sequence[TokenFile], vocab_size: int | None) -> TokenStore:
 def _open_all(paths: PathsLike, argument: str, dtype: np.dtype[Any] | None) -> list[TokenFile]:
     files = []
     for entry in entries_of(paths):
-        opened = [file for path in _find(entry, argument) if (file := open_token_file(path, dtype))]
+        found = map(locate, _find(entry, argument))
+        opened = [file for path in found if (file := open_token_file(path, dtype))]
         _check_one_corpus(opened, argument)
         files += opened
     if not files:

@@ -1,5 +1,6 @@
 """Which format a file is in: `.bin` and `.npy` each name several."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,12 @@ import numpy as np
 
 from ...errors import UserError
 from ...sources.formats.text_file import LFS_POINTER
-from . import litgpt, llmc, npy
-from .datatrove import open_datatrove
-from .dolma import open_dolma
+from ...storage import Location
+from . import headers
 from .litdata import is_litdata, open_litdata
 from .megatron import open_megatron
 from .raw import open_raw
+from .sidecars import open_datatrove, open_dolma
 from .token_file import Head, TokenFile
 
 SUFFIXES = (".bin", ".npy", ".ds")
@@ -22,7 +23,7 @@ def is_token_file(path: Path) -> bool:
     return path.name.endswith(SUFFIXES)
 
 
-def open_token_file(path: Path, dtype: np.dtype[Any] | None) -> TokenFile | None:
+def open_token_file(path: Location, dtype: np.dtype[Any] | None) -> TokenFile | None:
     """None if it holds no tokens. `dtype` is the user's, which must fit what the file records."""
     try:
         file = _open(Head.of(path), dtype)
@@ -42,19 +43,19 @@ def open_token_file(path: Path, dtype: np.dtype[Any] | None) -> TokenFile | None
 
 
 def _open(head: Head, dtype: np.dtype[Any] | None) -> TokenFile | None:
-    suffix = head.path.suffix
+    suffix = os.path.splitext(head.path.name)[1]
     if head.content.startswith(LFS_POINTER):
         raise UserError(f"{head.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if suffix == ".bin" and (index := head.sidecar(".idx")):
         return open_megatron(head, index)
     if suffix == ".ds":
         return open_datatrove(head, dtype) if head.size else None
-    if head.content.startswith(npy.MAGIC):
-        return npy.open_npy(head)
-    if head.content.startswith(llmc.MAGICS):
-        return llmc.open_llmc(head)
-    if head.content.startswith(litgpt.MAGIC):
-        return litgpt.open_litgpt(head)
+    if head.content.startswith(headers.NPY_MAGIC):
+        return headers.open_npy(head)
+    if head.content.startswith(headers.LLMC_MAGICS):
+        return headers.open_llmc(head)
+    if head.content.startswith(headers.LITGPT_MAGIC):
+        return headers.open_litgpt(head)
     if suffix == ".bin" and is_litdata(head):
         return open_litdata(head)
     if suffix not in SUFFIXES:

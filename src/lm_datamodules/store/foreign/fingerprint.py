@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import xxhash
 
@@ -30,9 +30,8 @@ def _blocks(heads: Sequence[Head]) -> Iterator[bytes]:
     """Evenly spaced over the files end to end, or all there is if that is no more."""
     bounds = [0, *accumulate(head.size for head in heads)]
     if bounds[-1] <= _BLOCKS * _BLOCK_BYTES:
-        yield from (head.read(0, head.size) for head in heads if head.size > len(head.content))
+        yield from (head.path.read() for head in heads if head.size > len(head.content))
         return
-    for block in range(_BLOCKS):
-        start = block * (bounds[-1] - _BLOCK_BYTES) // (_BLOCKS - 1)
-        at = bisect_right(bounds, start) - 1
-        yield heads[at].read(start - bounds[at], _BLOCK_BYTES)
+    starts = (block * (bounds[-1] - _BLOCK_BYTES) // (_BLOCKS - 1) for block in range(_BLOCKS))
+    for at, some in groupby(starts, lambda start: bisect_right(bounds, start) - 1):
+        yield from heads[at].path.read_ranges((start - bounds[at], _BLOCK_BYTES) for start in some)

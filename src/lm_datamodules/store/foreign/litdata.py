@@ -6,7 +6,6 @@
 import re
 import struct
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import UserError, first_line
-from ..shard import Region, Shard
+from ...storage import Location, Region
 from .token_file import Head, TokenFile, checked_ends, damaged
 
 _NAME = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
@@ -58,8 +57,7 @@ def open_litdata(head: Head) -> TokenFile:
             f"{head.path} is a litdata chunk, and the index.json that says what it holds is not "
             "beside it. Copy that file too."
         )
-    status = index.stat()
-    config, counts = _read_index(index, status.st_size, status.st_mtime_ns)
+    config, counts = _read_index(index, *index.identity())
     if head.path.name not in counts:
         raise UserError(f"{head.path} is not listed in {index}. Leave it out, or restore its name.")
     count, dtype = counts[head.path.name], _DTYPES.get(",".join(config.data_format))
@@ -72,8 +70,7 @@ def open_litdata(head: Head) -> TokenFile:
     if offsets is None or offsets.stop + count * dtype.itemsize != head.size:
         raise damaged(head, f"its {head.size:,} bytes are not the {count:,} ids of {index.name}")
     tokens = Region(head.path, dtype.str, count, offsets.stop)
-    ends = partial(_item_ends, head, offsets, tokens)
-    shard = Shard(str(head.path), count, tokens, ends, offsets.count - 1)
+    shard = head.shard(tokens, partial(_item_ends, head, offsets, tokens), offsets.length - 1)
     return TokenFile(head, dtype.str, shard, f"litdata {dtype.name}")
 
 
@@ -86,15 +83,15 @@ def _offsets(head: Head) -> Region | None:
 
 
 @lru_cache(maxsize=4)
-def _read_index(path: Path, size: int, modified: int) -> tuple[_Config, dict[str, int | None]]:
-    """Read once for all its chunks, and again when its size or date changes."""
+def _read_index(path: Location, *identity: object) -> tuple[_Config, dict[str, int | None]]:
+    """Read once for all its chunks, and again when it changes."""
     try:
-        index = msgspec.json.decode(path.read_bytes(), type=_Index)
+        index = msgspec.json.decode(path.read(), type=_Index)
     except msgspec.DecodeError as error:
         raise damaged(Head.of(path), f"it is no litdata index ({first_line(error)})") from error
     return index.config, {chunk.filename: chunk.dim for chunk in index.chunks}
 
 
 def _item_ends(head: Head, offsets: Region, tokens: Region) -> NDArray[Any]:
-    ends = (offsets()[1:].astype(np.int64) - tokens.offset) // np.dtype(tokens.dtype).itemsize
-    return checked_ends(ends, tokens.count, head)
+    ends = (offsets.whole()[1:].astype(np.int64) - tokens.offset) // np.dtype(tokens.dtype).itemsize
+    return checked_ends(ends, tokens.length, head)

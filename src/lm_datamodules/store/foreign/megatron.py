@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import UserError
-from ..shard import Region, Shard
+from ...storage import Region
 from .token_file import Head, TokenFile, checked_ends, damaged
 
 _MAGIC = b"MMIDIDX\0\0"
 # The version, the dtype's code, the sequences and, except in fairseq, the documents plus one.
 _HEADER = struct.Struct("<9xQBQQ")
 _FAIRSEQ_HEADER_BYTES = 26
-_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_FAIRSEQ_DTYPES = _DTYPES | {9: "<u4", 10: "<u8"}
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_FAIRSEQ_DTYPES = DTYPES | {9: "<u4", 10: "<u8"}
 # A store counts documents by their ends, which are worked out from the whole index.
 _MAX_COUNTED = 2**18
 
@@ -29,7 +29,7 @@ def open_megatron(head: Head, index: Head) -> TokenFile:
             f"{index.content[:17]!r}). Write the data again in the mmap layout."
         )
     is_fairseq = index.size == _FAIRSEQ_HEADER_BYTES + 12 * sequences
-    dtypes = _FAIRSEQ_DTYPES if is_fairseq else _DTYPES
+    dtypes = _FAIRSEQ_DTYPES if is_fairseq else DTYPES
     if code not in dtypes:
         raise UserError(
             f"{index.path} has the dtype code {code}, which is not an integer type, so "
@@ -49,13 +49,8 @@ def open_megatron(head: Head, index: Head) -> TokenFile:
         raise damaged(head, f"it has {head.size:,} bytes, and {index.path.name} says {size:,}")
     tokens = Region(head.path, dtype.str, size // dtype.itemsize)
     documents = sequences if is_fairseq else entries - 1
-    shard = Shard(
-        str(head.path),
-        tokens.count,
-        tokens,
-        partial(_document_ends, index, tokens, starts, firsts),
-        documents if sequences <= _MAX_COUNTED else None,
-    )
+    ends = partial(_document_ends, index, tokens, starts, firsts)
+    shard = head.shard(tokens, ends, documents if sequences <= _MAX_COUNTED else None)
     kind = f"{'fairseq' if is_fairseq else 'Megatron'} {dtype.name}"
     return TokenFile(head, dtype.str, shard, kind, sidecars=(index,))
 
@@ -64,7 +59,7 @@ def _document_ends(
     index: Head, tokens: Region, starts: Region, firsts: Region | None
 ) -> NDArray[Any]:
     """`firsts` holds each document's first sequence. Without it, a sequence is a document."""
-    bounds = np.append(starts(), tokens.stop)
+    bounds = np.append(starts.whole(), tokens.stop)
     bounds //= np.dtype(tokens.dtype).itemsize
-    ends = bounds[1:] if firsts is None else bounds.take(firsts()[1:], mode="clip")
-    return checked_ends(ends, tokens.count, index)
+    ends = bounds[1:] if firsts is None else bounds.take(firsts.whole()[1:], mode="clip")
+    return checked_ends(ends, tokens.length, index)

@@ -1,14 +1,14 @@
 """What every format's reader is given, and what it gives back."""
 
-import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import UserError
+from ...storage import Location, Region
 from ..shard import Shard
 
 HEAD_BYTES = 1024
@@ -17,28 +17,28 @@ HEAD_BYTES = 1024
 class Head(NamedTuple):
     """A file's size and first bytes."""
 
-    path: Path
+    path: Location
     size: int
     content: bytes
 
     @classmethod
-    def of(cls, path: Path) -> Self:
-        with open(path, "rb", buffering=0) as file:
-            return cls(path, os.fstat(file.fileno()).st_size, file.read(HEAD_BYTES))
-
-    def read(self, offset: int, length: int) -> bytes:
-        with open(self.path, "rb", buffering=0) as file:
-            file.seek(offset)
-            return file.read(length)
+    def of(cls, path: Location) -> Self:
+        return cls(path, path.size(), path.read(0, HEAD_BYTES))
 
     def number(self, offset: int, length: int) -> int:
-        return int.from_bytes(self.read(offset, length), "little")
+        return int.from_bytes(self.path.read(offset, length), "little")
 
     def sidecar(self, suffix: str) -> "Head | None":
         """The file of the same stem with that suffix, if there is one."""
-        name = os.path.splitext(self.path)[0] + suffix
-        # A dangling link is a file that is missing, not one that was never written.
-        return Head.of(Path(name)) if os.path.lexists(name) else None
+        return Head.of(path) if (path := self.path.with_suffix(suffix)).exists() else None
+
+    def shard(
+        self, ids: Region, ends: Callable[[], Any] | None = None, documents: int | None = None
+    ) -> Shard:
+        """The `ids` that the rest of this file holds."""
+        if ids.length < 0 or ids.stop != self.size:
+            raise damaged(self, f"it has {self.size:,} bytes, and its header says {ids.stop:,}")
+        return Shard(str(self.path), ids.length, ids.view, ends, documents)
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,10 @@ def unsigned(item_size: int, given: np.dtype[Any] | None) -> np.dtype[Any]:
     return np.dtype(given if is_possible else f"<u{item_size}")
 
 
-def item_size_of(head: Head, tokens: int, sidecar: Head) -> int:
+def item_size_of(head: Head, tokens: int, index: Head) -> int:
     """The size of an id, from the number of them that a sidecar records."""
     if head.size not in (tokens, 2 * tokens, 4 * tokens, 8 * tokens) or not tokens:
-        raise damaged(
-            head, f"{head.size:,} bytes are not the {tokens:,} ids of {sidecar.path.name}"
-        )
+        raise damaged(head, f"{head.size:,} bytes are not the {tokens:,} ids of {index.path.name}")
     return head.size // tokens
 
 

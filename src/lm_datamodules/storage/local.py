@@ -1,0 +1,82 @@
+"""The back end for a file system, whose arrays are memory maps."""
+
+import ctypes
+import mmap
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import UserError
+from .base import Location, Region
+
+
+class LocalFile(Location):
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        pieces = []
+        with self.stream() as file:
+            for start, length in ranges:
+                file.seek(start)
+                pieces.append(file.read(length))
+        return pieces
+
+    def stream(self) -> BinaryIO:
+        return open(self.address, "rb", buffering=0)
+
+    def array(self, region: Region) -> Any:
+        # Unlike Python's, this map outlives its descriptor, so open files are no limit.
+        with pa.memory_map(self.address) as file:
+            content = file.read_buffer()
+        if content.size < region.stop:
+            raise UserError(
+                f"{self} is cut short: {content.size:,} bytes of {region.stop:,}. Restore the "
+                "file or, if it is in the cache, start the run again to rebuild it."
+            )
+        return np.frombuffer(content, region.dtype, region.length, region.offset)
+
+    @contextmanager
+    def write(self, *, overwrite: bool = True) -> Iterator[BinaryIO]:
+        draft = Path(f"{self}.{uuid.uuid4().hex}.tmp")
+        try:
+            with draft.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            (os.replace if overwrite else os.link)(draft, self.address)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def exists(self) -> bool:
+        # A dangling link is a file that is missing, not one that was never written.
+        return os.path.lexists(self.address)
+
+    def size(self) -> int:
+        return os.path.getsize(self.address)
+
+    def identity(self) -> list[str | int]:
+        """Tools can set a file's modification time back, but not its ctime."""
+        stat = os.stat(self.address)
+        # An edit in the same tick of the file system's clock would go unseen: let that tick pass.
+        tick = 2.0 if stat.st_ctime_ns % 10**9 == 0 else 0.02
+        if 0 < (wait := stat.st_ctime + tick - time.time()) <= tick:
+            time.sleep(wait)
+            stat = os.stat(self.address)
+        return [self.address, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+    def names(self) -> list[str]:
+        return os.listdir(self.address)
+
+
+def expect_random_reads(array: Any) -> Any:
+    """Stop the kernel from reading far around each slice, which would mostly evict others."""
+    if hasattr(mmap, "MADV_RANDOM") and isinstance(array, np.ndarray):
+        slack = array.ctypes.data % mmap.PAGESIZE
+        start = ctypes.c_void_p(array.ctypes.data - slack)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(array.nbytes + slack), mmap.MADV_RANDOM)
+    return array
