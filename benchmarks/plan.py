@@ -71,6 +71,9 @@ class Plan:
                 if is_fast:
                     bare = replace(plain, contender=BARE_ENCODER)
                     yield Row(label, MB_PER_SECOND, job, [bare], 0.7)
+        job = self._job("prepare")
+        label = "Preparing from JSONL, with a trivial transform"
+        yield Row(label, MB_PER_SECOND, replace(job, variant="transform"), [job], 0.7)
 
     def load(self) -> Iterator[Row]:
         """Peers get their best worker count, and we keep our default."""

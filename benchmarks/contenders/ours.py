@@ -49,6 +49,8 @@ def datamodule(job: Job, tokenizer: Any) -> Any:
     if job.variant == "a mixture":
         sources = {f"s{n}": _text([file], job, tokenizer) for n, file in enumerate(job.files)}
         return MixtureDM(sources, [1 / (n + 1) for n in range(len(sources))])
+    if job.variant == "transform":
+        return _text(job.files, job, tokenizer, transform=lambda record: record["text"])
     if job.variant == "1,000 shards":
         # Token files, since small text files would be prepared into one shard.
         if not (folder := job.output / "shards").exists():

@@ -19,9 +19,9 @@ from lm_datamodules.sources.formats import (
     json_file,
     jsonl,
     plain,
-    read_records,
     text_file,
 )
+from lm_datamodules.sources.prompt_records import texts_in
 
 from support import sentences, stream_of
 
@@ -94,13 +94,18 @@ BINARY = {
 }
 
 
+def read_records(path, columns):
+    (part,) = files.FileSource([path], TextOptions()).parts()
+    return [texts_in(record, columns, place) for record, place in part.records()]
+
+
 @pytest.mark.parametrize(("name", "content"), (TEXTUAL | BINARY).items(), ids=[*TEXTUAL, *BINARY])
 def test_each_format_gives_the_same_tokens_and_records(name, content):
     path = write(f"my données/{name.upper()}", content)
     assert stream_of(TextFilesDM(path.parent, **BYTES)) == tokens_of(TEXTS)
-    assert list(read_records(path, ["Text", "id"])) == [(t, str(n)) for n, t in enumerate(TEXTS)]
+    assert read_records(path, ["Text", "id"]) == [(t, str(n)) for n, t in enumerate(TEXTS)]
     with pytest.raises(UserError, match='no "answer" field .*"id", "text"'):
-        list(read_records(path, ["text", "answer"]))
+        read_records(path, ["text", "answer"])
 
 
 @pytest.mark.parametrize("name", TEXTUAL)

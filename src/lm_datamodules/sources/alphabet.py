@@ -25,5 +25,5 @@ def _scan(sources: Iterable[Source]) -> str:
     for part in (part for source in sources for part in source.parts()):
         for block in part.read():
             for text in block.chunks() if isinstance(block, LongText) else block:
-                seen.update(text)
+                seen.update(text or "")
     return "".join(sorted(seen))

@@ -4,7 +4,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+from ..errors import UserError
+
+Text = TypeVar("Text", bound=str | None)
 
 # A record is held in memory whole. The longest books are under a tenth of this.
 MAX_RECORD_BYTES = 128 * 2**20
@@ -20,8 +25,11 @@ class LongText:
     closes: bool = True
 
 
-# A list holds a document per row, with "" for an empty or null one.
-Block: TypeAlias = list[str] | LongText
+# A list holds a document per row, with "" for an empty or null one and None for a dropped one.
+Block: TypeAlias = list[str] | list[str | None] | LongText
+# Names a record's file and row. It may read the file up to there, so only an error calls it.
+Place: TypeAlias = Callable[[], str]
+Records: TypeAlias = Iterator[tuple[dict[str, Any], Place]]
 # Where a part may end inside a document. None keeps documents whole.
 CutPoints: TypeAlias = re.Pattern[str] | None
 
@@ -35,6 +43,10 @@ class Part(ABC):
 
     @abstractmethod
     def read(self) -> Iterator[Block]: ...
+
+    def records(self) -> Records:
+        """Each row with all of its columns. Text that has no columns gives `{"text": ...}`."""
+        return text_records(self.read(), "document {}".format)
 
 
 @dataclass
@@ -62,6 +74,10 @@ class Source(ABC):
     def identity(self) -> object:
         """JSON that changes when the text does, found without reading it. None if unknown."""
 
+    def whole(self) -> "Source":
+        """The source to read records from: its identity and its parts cover every column."""
+        return self
+
     @abstractmethod
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         """The same parts for the same text, whoever reads them."""
@@ -72,9 +88,37 @@ class Source(ABC):
 
 
 def rows_of(parts: Iterable[Part]) -> Iterator[str]:
-    for part in parts:
-        for block in part.read():
-            yield from ["".join(block.chunks())] if isinstance(block, LongText) else block
+    for block in (block for part in parts for block in part.read()):
+        rows = ["".join(block.chunks())] if isinstance(block, LongText) else block
+        yield from (row for row in rows if row is not None)
+
+
+def text_records(blocks: Iterable[Block], place: Callable[[int], str]) -> Records:
+    """Blank text is no record. `place` names a row by its number."""
+    rows = (row for block in blocks for row in (block if isinstance(block, list) else [block]))
+    for number, row in enumerate(rows):
+        text = _whole(row, partial(place, number)) if isinstance(row, LongText) else row
+        if text and not text.isspace():
+            yield {"text": text}, partial(place, number)
+
+
+def _whole(document: LongText, place: Place) -> str:
+    chunks, size = [], 0
+    for chunk in document.chunks():
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > MAX_RECORD_BYTES:
+            limit = f"the limit of {MAX_RECORD_BYTES // 2**20} MiB for a record"
+            raise UserError(f"{place()}: this is longer than {limit}. Pass separator=.")
+    return "".join(chunks)
+
+
+def checked(text: str, place: Place) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])[1:-1]
+        raise UserError(f"{place()}: {half} is half of a surrogate pair. Remove it.") from None
+    return text
 
 
 def rows_per_block(rows: int, size: int) -> int:
@@ -87,12 +131,12 @@ def even_divisions(count: int, parts: int) -> list[int]:
     return sorted({count * index // parts for index in range(parts)} - {0})
 
 
-def in_blocks(rows: Iterable[str]) -> Iterator[list[str]]:
-    block: list[str] = []
+def in_blocks(rows: Iterable[Text]) -> Iterator[list[Text]]:
+    block: list[Text] = []
     size = 0
     for row in rows:
         block.append(row)
-        size += len(row) + 16
+        size += len(row or "") + 16
         if size >= BLOCK_BYTES:
             yield block
             block, size = [], 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -96,9 +95,8 @@ def _holds(file: TextFile, mark: str) -> bool:
 
 
 def _survey(file: TextFile, cache: Path | None) -> delimited.Survey:
-    return delimited.Survey(
-        **_kept("survey", [file], cache, lambda: asdict(delimited.survey(file)))
-    )
+    found = _kept("survey", [file], cache, lambda: delimited.survey(file).as_json())
+    return delimited.Survey(found["is_read_anew"], found["doubts"])
 
 
 def _kept(
@@ -107,7 +105,7 @@ def _kept(
     """What `look` finds, from the cache until one of the files changes."""
     if cache is None:
         return look()
-    key = [[file_identity(file.path), asdict(file.options), file.quoting] for file in files]
+    key = [[file_identity(file.path), file.options.key, file.quoting] for file in files]
     path = cache / "listings" / f"{digest_of([what, key])}.json"
     with suppress(UserError):
         if known := read_json(path):

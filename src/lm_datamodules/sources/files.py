@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from .base import Block, CutPoints, Part, PartOfParts, Source
+from .base import Block, CutPoints, Part, PartOfParts, Records, Source
 from .file_checks import is_read_anew
 from .formats import TextFile, TextOptions, format_of, read_file
 from .paths import file_identity
@@ -33,7 +33,7 @@ class FileSource(Source):
         return [TextFile(path, self.options, self.quoting, is_own=True) for path in self.paths]
 
     def identity(self) -> object:
-        identity = {"files": [file_identity(path) for path in self.paths], **asdict(self.options)}
+        identity = {"files": [file_identity(path) for path in self.paths], **self.options.key}
         if any(is_read_anew(file, self.cache) for file in self.files):
             identity |= {"reader": 2, "quoting": self.quoting}
         return identity
@@ -54,7 +54,7 @@ class FileSource(Source):
                     room = 0 if divisions else target
                 tasks[-1].append(part)
                 room -= max(part.text_bytes, 1)
-        return [PartOfParts(task) for task in tasks]
+        return [_Task(task) for task in tasks]
 
 
 def estimate_text_bytes(path: Path, file_bytes: int) -> int:
@@ -71,3 +71,11 @@ class _FilePart(Part):
 
     def read(self) -> Iterator[Block]:
         return read_file(self.file, self.start, self.stop)
+
+    def records(self) -> Records:
+        return format_of(self.file).records(self.file, self.start, self.stop)
+
+
+class _Task(PartOfParts):
+    def records(self) -> Records:
+        return (record for part in self.parts for record in part.records())

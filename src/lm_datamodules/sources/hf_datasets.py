@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from .base import Block, CutPoints, Part, Source, rows_per_block
+from .base import Block, CutPoints, Part, Records, Source, rows_per_block
 from .files import MAX_TASKS, TASK_BYTES
 from .formats.columns import check_is_text, fields_of, find_column, texts_of
-from .iterables import IterableSource
+from .iterables import Columns, IterableSource
 from .paths import file_identity
 
 # Up to this much text on disk is hashed at each start, as text in memory always is.
@@ -27,22 +27,23 @@ def source_of(dataset: Any, column: str, label: str, key: object = None) -> Sour
     from datasets import Dataset
 
     if isinstance(dataset, Dataset) and dataset.format["type"] != "custom":
-        column = find_column(column, fields_of(dataset.data.schema), label)
-        check_is_text(dataset.data.column(column).type, column, label)
-        return _TableSource(dataset.with_format("arrow", [column]), column, label, key)
-    return IterableSource(partial(streamed_texts, dataset, column, label), key, label)
+        return _TableSource(dataset, column, label, key)
+    return IterableSource(partial(Columns, partial(streamed, dataset, label), column), key, label)
 
 
-def streamed_texts(dataset: Any, column: str, label: str) -> Iterator[object]:
-    """The rows that the user's own functions make, which may differ from one run to the next."""
+def streamed(dataset: Any, label: str, column: str | None) -> Iterator[object]:
+    """One column or whole rows, as the user's functions make them, perhaps anew in each run."""
     from datasets import IterableDataset
 
     if isinstance(dataset, IterableDataset):
-        if dataset.column_names:
+        if dataset.column_names and column is not None:
             fields = fields_of(dataset.features.arrow_schema)
             # Other columns may be images or sound, which are slow to decode.
             dataset = dataset.select_columns([find_column(column, fields, label)])
         dataset = dataset.with_format("python")
+    if column is None:
+        yield from dataset
+        return
     for batch in dataset.iter(_STREAMED_ROWS):
         fields = dict(batch) if isinstance(batch, Mapping) else {}
         first = {name: v[0] if isinstance(v, list) and v else None for name, v in fields.items()}
@@ -52,25 +53,34 @@ def streamed_texts(dataset: Any, column: str, label: str) -> Iterator[object]:
 @dataclass
 class _TableSource(Source):
     dataset: Any
-    column: str
+    # None for all of them.
+    column: str | None
     label: str
     key: object
 
     def identity(self) -> object:
         return self._identity
 
+    def whole(self) -> Source:
+        return replace(self, column=None)
+
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         rows = len(self.dataset)
-        row_bytes = self._texts.nbytes / max(1, len(self._texts))
+        row_bytes = self._table.nbytes / max(1, len(self._table))
         count = min(max(1, round(rows * row_bytes / TASK_BYTES)), MAX_TASKS, max(1, rows))
         spans = [range(rows * n // count, rows * (n + 1) // count) for n in range(count)]
-        dataset = self.dataset.select_columns([self.column])
+        dataset = self.dataset.with_format(None).select_columns(self._table.column_names)
         return [_Rows(dataset, span, self.label, int(len(span) * row_bytes)) for span in spans]
 
-    @property
-    def _texts(self) -> pa.ChunkedArray:
+    @cached_property
+    def _table(self) -> pa.Table:
         """Every stored row, before any shuffle, selection or filter."""
-        return self.dataset.data.column(self.column)
+        table = self.dataset.data.table
+        if self.column is None:
+            return table
+        column = find_column(self.column, fields_of(table.schema), self.label)
+        check_is_text(table.column(column).type, column, self.label)
+        return table.select([column])
 
     @cached_property
     def _identity(self) -> object:
@@ -80,25 +90,17 @@ class _TableSource(Source):
         when the function cannot be pickled. So it counts only along with the files that hold
         the result, and only where hashing the text itself would slow the start.
         """
-        dataset = self.dataset
+        dataset, table = self.dataset, self._table
         indices = dataset._indices
         order = None if indices is None else _digest_of_numbers(indices.column(0))
-        if self._texts.nbytes <= _HASHED_BYTES or not _is_on_disk(dataset.data):
-            return {"text": self._digest_of_texts(), "order": order}
+        if table.nbytes <= _HASHED_BYTES or not _is_on_disk(dataset.data):
+            digest = _digest_of_table if self.column is None else _digest_of_texts
+            return {"text": digest(table), "order": order}
         if self.key is not None:
             return {"key": self.key, "rows": len(dataset), "order": order}
         files = [file_identity(Path(block.path)) for block in _blocks(dataset.data)]
-        return {"files": files, "steps": dataset._fingerprint, "order": order, "of": self.column}
-
-    def _digest_of_texts(self) -> list[str]:
-        lengths, characters = xxhash.xxh3_128(), xxhash.xxh3_128()
-        for chunk in filter(len, self._texts.chunks):
-            texts = chunk.cast(pa.large_string()).fill_null("")
-            _, offsets, data = texts.buffers()
-            ends = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
-            lengths.update(np.diff(ends).data)
-            characters.update(data[int(ends[0]) : int(ends[-1])])
-        return [lengths.hexdigest(), characters.hexdigest()]
+        columns = table.column_names if self.column is None else table.column_names[0]
+        return {"files": files, "steps": dataset._fingerprint, "order": order, "of": columns}
 
 
 @dataclass
@@ -109,10 +111,39 @@ class _Rows(Part):
     text_bytes: int
 
     def read(self) -> Iterator[Block]:
-        size = rows_per_block(len(self.span), self.text_bytes)
-        for start in self.span[::size]:
-            table = self.dataset[start : min(start + size, self.span.stop)]
+        for _, table in self._batches(self.dataset.with_format("arrow")):
             yield texts_of(table.column(0), table.column_names[0], self.label)
+
+    def records(self) -> Records:
+        for start, columns in self._batches(self.dataset):
+            for number, values in enumerate(zip(*columns.values(), strict=True), start):
+                place = partial("{}, row {}".format, self.label, number)
+                yield dict(zip(columns, values, strict=True)), place
+
+    def _batches(self, dataset: Any) -> Iterator[tuple[int, Any]]:
+        size = rows_per_block(len(self.span), self.text_bytes)
+        return ((at, dataset[at : min(at + size, self.span.stop)]) for at in self.span[::size])
+
+
+def _digest_of_texts(table: pa.Table) -> list[str]:
+    lengths, characters = xxhash.xxh3_128(), xxhash.xxh3_128()
+    for chunk in filter(len, table.column(0).chunks):
+        texts = chunk.cast(pa.large_string()).fill_null("")
+        _, offsets, data = texts.buffers()
+        ends = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
+        lengths.update(np.diff(ends).data)
+        characters.update(data[int(ends[0]) : int(ends[-1])])
+    return [lengths.hexdigest(), characters.hexdigest()]
+
+
+def _digest_of_table(table: pa.Table) -> str:
+    hasher = xxhash.xxh3_128(table.schema.remove_metadata().serialize())
+    for batch in table.to_batches(1024):
+        hasher.update(batch.serialize())
+        # The bytes of a batch leave out the values of a column of categories.
+        if any(map(pa.types.is_dictionary, batch.schema.types)):
+            hasher.update(ascii(batch.to_pydict()).encode())
+    return hasher.hexdigest()
 
 
 def _digest_of_numbers(numbers: pa.ChunkedArray) -> str:

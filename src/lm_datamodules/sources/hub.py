@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,11 +13,12 @@ from ..cache import digest_of, make_cache_folder, read_json, write_json
 from ..errors import MissingFileError, UserError, first_line
 from ..reporting import log, printable
 from .asking import PATIENCE, once_per_job, patiently
-from .base import Block, CutPoints, Part, Source
+from .base import Block, CutPoints, Part, Records, Source
 from .builders import is_plain_files
 from .files import estimate_text_bytes
-from .formats import TextFile, TextOptions, read_file
-from .hf_datasets import streamed_texts
+from .formats import TextFile, TextOptions, format_of, read_file
+from .hf_datasets import streamed
+from .iterables import Columns
 from .paths import file_identity, find_files
 
 T = TypeVar("T")
@@ -71,11 +72,15 @@ class Repository:
             self._known(f"settings of {config}", partial(self._settings, config))["is_plain"]
         )
 
-    def stream(self, split: str, config: str | None, column: str, label: str) -> Iterator[object]:
-        """A column as `datasets` reads it, for a split that is not plain files."""
-        with self._explained():
-            rows = patiently(partial(self._builder, config)).as_streaming_dataset(split)
-            yield from streamed_texts(rows, column, label)
+    def stream(self, split: str, config: str | None, column: str, label: str) -> Columns:
+        """The rows as `datasets` reads them, for a split that is not plain files."""
+
+        def rows(column: str | None) -> Iterator[object]:
+            with self._explained():
+                dataset = patiently(partial(self._builder, config)).as_streaming_dataset(split)
+                yield from streamed(dataset, label, column)
+
+        return Columns(rows, column)
 
     def files(self) -> list[RepoFile]:
         """Every file, for a repository whose splits are in its file names alone."""
@@ -198,15 +203,16 @@ class Repository:
     def _builder(self, config: str | None) -> Any:
         import datasets
 
+        path = os.fspath(self._folder.resolve()) if self._folder else self.repo
+        revision = None if self._folder else self.commit
         try:
-            if self._folder:
-                return datasets.load_dataset_builder(os.fspath(self._folder.resolve()), config)
-            return datasets.load_dataset_builder(self.repo, config, revision=self.commit)
+            return datasets.load_dataset_builder(path, config, revision=revision)
         except ValueError as error:
-            if not (known := re.search(r"Available.*|available configs.*", str(error))):
+            known = datasets.get_dataset_config_names(path, revision=revision)
+            if config in known or (config is None and len(known) == 1):
                 raise
             raise UserError(
-                f"name={config!r} is not a configuration of {self.repo} ({known[0][:500]}). "
+                f"name={config!r} is not a configuration of {self.repo} (found: {known!s:.500}). "
                 "Pass one of those with HuggingFaceDM, or a repository that has it."
             ) from error
 
@@ -273,7 +279,7 @@ class HubSource(Source):
     label: str
 
     def identity(self) -> object:
-        return {"files": self.files, **asdict(self.options)}
+        return {"files": self.files, **self.options.key}
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         return [_HubPart(self.repository, file, self.options) for file in self.files]
@@ -293,3 +299,7 @@ class _HubPart(Part):
 
     def read(self) -> Iterator[Block]:
         yield from read_file(TextFile(self.repository.fetch(self.file.name), self.options))
+
+    def records(self) -> Records:
+        file = TextFile(self.repository.fetch(self.file.name), self.options)
+        return format_of(file).records(file, 0, None)

@@ -16,9 +16,9 @@ def naming_long_texts(blocks: Iterable[Block], path: Path) -> Iterator[Block]:
     for block in blocks:
         if isinstance(block, LongText):
             yield NamedText(block.chunks, block.opens, block.closes, path=path)
-        elif max(map(len, block), default=0) <= BLOCK_BYTES:
+        elif max(map(len, filter(None, block)), default=0) <= BLOCK_BYTES:
             yield block
         else:
             for row in block:
-                is_long = len(row) > BLOCK_BYTES and not row.isspace()
-                yield NamedText([row].__iter__, path=path) if is_long else [row]
+                is_long = row and len(row) > BLOCK_BYTES and not row.isspace()
+                yield NamedText([row].__iter__, path=path) if row and is_long else [row]

@@ -9,15 +9,16 @@ from .base import Block, CutPoints, Part, PartOfParts, Source, in_blocks, rows_o
 @dataclass
 class Regrouped(Source):
     source: Source
-    # Its name is part of the cache key, so a change to what it does needs a new name.
     group: Callable[[Iterable[str]], Iterable[str]]
+    # Stands for `group` in the cache key, so a change to what that does needs a new name.
+    name: str
     across_parts: bool
 
     def __post_init__(self) -> None:
         self.label = self.source.label
 
     def identity(self) -> object:
-        return (rows := self.source.identity()) and {"rows": rows, "group": self.group.__name__}
+        return (rows := self.source.identity()) and {"rows": rows, "group": self.name}
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         parts = self.source.parts()

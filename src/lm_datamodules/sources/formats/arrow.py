@@ -1,12 +1,12 @@
 """Arrow's IPC file and stream formats: a document per row."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 
 import pyarrow as pa
 
-from ..base import Block, CutPoints, even_divisions, rows_per_block
+from ..base import Block, CutPoints, Records, even_divisions, rows_per_block
 from .text_file import TextFile
 
 _FILE_MAGIC = b"ARROW1"
@@ -26,9 +26,9 @@ def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
     return map(file.texts_in, _batches(file, start, stop))
 
 
-def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    for batch in _batches(file, 0, None):
-        yield from file.records_in(batch, columns)
+def records(file: TextFile, start: int, stop: int | None) -> Records:
+    batches = _batches(file, start, stop)
+    return file.records_in(batches, lambda: sum(map(len, _batches(file, 0, start))))
 
 
 def _batches(file: TextFile, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:

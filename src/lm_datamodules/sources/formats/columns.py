@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,8 +15,18 @@ _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 NUMBER = re.compile(r"[-+\d\s.,:/]*\d[-+\d\s.,:/TZe]*")
 USUAL_NAMES = ("content", "body", "selftext", "document", "article", "story", "sentence", "code")
 _NOT_PROSE = re.compile(r"(.*[\W_])?(id|idx|index|uuid|url|date|timestamp|label)|", re.IGNORECASE)
-# Stands for the type of a column whose name is not its own.
-_REPEATED = object()
+
+
+class _Repeated:
+    """Stands for a column whose name is not its own."""
+
+    def _refuse(self, *_: object) -> Any:
+        raise UserError("several fields have the same name. Rename them")
+
+    __str__ = __bool__ = __eq__ = _refuse
+
+
+_REPEATED = _Repeated()
 
 
 def spellings_of(wanted: str, names: Iterable[str]) -> list[str]:
@@ -76,28 +87,24 @@ def _may_be_text(example: object) -> bool:
     return example is None
 
 
-def texts_of(array: pa.Array, column: str, place: str, numbers: bool = False) -> list[str]:
-    """Null gives "". With `numbers`, a number gives its text."""
-    kind = _value_type(array.type)
-    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-    if numbers and is_number:
-        return ["" if value is None else str(value) for value in array.to_pylist()]
+def texts_of(array: pa.Array, column: str, place: str) -> list[str]:
+    """Null gives ""."""
     if array.null_count < len(array):
-        check_is_text(kind, column, place, numbers)
-        _check_size(array, column, place)
+        check_is_text(array.type, column, place)
+    return [text or "" for text in values_of(array, column, place)]
+
+
+def values_of(array: pa.Array, column: str, place: str) -> list[Any]:
+    if array.nbytes > MAX_RECORD_BYTES and _value_type(array.type) in _TEXT_TYPES:
+        longest = pc.max(pc.binary_length(array.cast(pa.large_string()))).as_py()
+        if (longest or 0) > MAX_RECORD_BYTES:
+            raise UserError(printable(f"{place}: {row_too_long(column)}"))
     try:
-        return [text or "" for text in array.to_pylist()]
+        return list(array.to_pylist())
     except UnicodeError:
         raise UserError(
             printable(f'{place}: "{column}" holds bytes that are not UTF-8. Write it again.')
         ) from None
-
-
-def _check_size(array: pa.Array, column: str, place: str) -> None:
-    if array.nbytes > MAX_RECORD_BYTES:
-        longest = pc.max(pc.binary_length(array.cast(pa.large_string()))).as_py()
-        if longest > MAX_RECORD_BYTES:
-            raise UserError(printable(f"{place}: {row_too_long(column)}"))
 
 
 def row_too_long(column: str) -> str:
@@ -107,15 +114,14 @@ def row_too_long(column: str) -> str:
     )
 
 
-def check_is_text(kind: pa.DataType, column: str, place: str, numbers: bool = False) -> None:
+def check_is_text(kind: pa.DataType, column: str, place: str) -> None:
     if _value_type(kind) not in _TEXT_TYPES:
-        raise UserError(printable(f"{place}: {wrong_type(column, kind, numbers)}"))
+        raise UserError(printable(f"{place}: {wrong_type(column, kind)}"))
 
 
 def _value_type(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
-def wrong_type(column: str, kind: object, numbers: bool) -> str:
-    fix = "Name a field of strings" if numbers else "Pass a text_column= of strings"
+def wrong_type(column: str, kind: object, fix: str = "Pass a text_column= of strings") -> str:
     return f'"{column}" is of type {kind}. {fix}.'

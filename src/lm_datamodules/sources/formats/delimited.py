@@ -2,15 +2,15 @@
 
 import importlib.util
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any
 
 from ...errors import UserError
-from ..base import MAX_RECORD_BYTES, Block, CutPoints, in_blocks
+from ..base import MAX_RECORD_BYTES, Block, CutPoints, Records, in_blocks
 from .columns import NUMBER, USUAL_NAMES, fields_from, listed, spellings_of
 from .compression import suffixes_of
 from .quoting import QuoteWatch
@@ -31,6 +31,9 @@ class Survey:
     # For the user, each to follow the name of a DataModule.
     doubts: list[str] = field(default_factory=list)
 
+    def as_json(self) -> dict[str, Any]:
+        return {"is_read_anew": self.is_read_anew, "doubts": self.doubts}
+
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
     # Only reading from the start tells whether a line is inside a quoted field.
@@ -38,11 +41,24 @@ def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
-    return in_blocks(text for (text,) in _records(file, [None], Survey()))
+    check_header(file)
+    rows = _table(file, Survey())
+    line, header = next(rows, (0, []))
+    if header:
+        example: list[str] = []
+        if not spellings_of(file.options.text_column, header):
+            with suppress(UserError):
+                example = next(rows, (0, []))[1]
+        fields = fields_from(header, [*example, *[None] * len(header)])
+        at = header.index(file.find_column(fields, line))
+        yield from in_blocks(row[at] for _, row in rows)
 
 
-def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    return _records(file, columns, Survey())
+def records(file: TextFile, start: int, stop: int | None) -> Records:
+    rows = _table(file, Survey())
+    header = next(rows, (0, []))[1]
+    # Spreadsheets save empty rows as delimiters alone.
+    return ((fields_from(header, row), partial(file.place, n)) for n, row in rows if any(row))
 
 
 def survey(file: TextFile) -> Survey:
@@ -50,7 +66,10 @@ def survey(file: TextFile) -> Survey:
     has_numbers = has_words = False
     # A fault is for the reading to report, if it gets that far.
     with suppress(UserError):
-        for (text,) in _records(file, [None], found):
+        rows = _table(file, found)
+        header = next(rows, (0, []))[1]
+        places = [header.index(name) for name in spellings_of(file.options.text_column, header)]
+        for text in (row[at] for _, row in rows for at in places):
             if text and not has_words:
                 has_numbers, has_words = True, not NUMBER.fullmatch(text[:100])
     if has_numbers and not has_words:
@@ -61,36 +80,26 @@ def survey(file: TextFile) -> Survey:
     return found
 
 
-def _records(
-    file: TextFile, columns: Sequence[str | None], found: Survey
-) -> Iterator[tuple[str, ...]]:
-    """None stands for the text column."""
-    wanted = columns[0] or file.options.text_column
-    rows = _rows(file, wanted, found)
+def _table(file: TextFile, found: Survey) -> Iterator[tuple[int, list[str]]]:
+    """The header, and then each row in the order of its columns, with their lines."""
+    rows = _rows(file, file.options.text_column, found)
     line, header = next(rows, (0, []))
     if not header:
         return
-    example: list[str] = []
-    if not spellings_of(wanted, header):
-        _check_is_header(file, wanted, line, header)
-        with suppress(UserError):
-            example = next(rows, (0, []))[1]
-    fields = fields_from(header, [*example, *[None] * len(header)])
-    places = [header.index(file.find_column(fields, line, column)) for column in columns]
+    yield line, header
     # Spreadsheets save empty columns on the right. Text under one has spilled from its neighbour.
-    named = max(index for index, name in enumerate(header) if name.strip()) + 1
+    named = max((index for index, name in enumerate(header) if name.strip()), default=0) + 1
     names, longest = _as_names(header), max(map(len, header)) + 4
-    chosen = [names[place] for place in places]
+    order: list[int] = []
     has_repeated = False
     for line, row in rows:
         if len(row) == len(header) and not any(row[named:]):
-            is_like_a_name = file.is_own and len(row[places[0]]) <= longest
+            is_like_a_name = file.is_own and max(map(len, row)) <= longest
             if not is_like_a_name or sorted(again := _as_names(row)) != sorted(names):
-                yield tuple([row[place] for place in places])
+                yield line, [row[at] for at in order] if order else row
                 continue
             # Files were joined, and the next may have its columns in another order.
-            if again != names:
-                names, places = again, [again.index(name) for name in chosen]
+            order = [] if again == names else [again.index(name) for name in names]
             if not has_repeated:
                 has_repeated = found.is_read_anew = True
                 found.doubts.append(
@@ -118,7 +127,12 @@ def _as_names(row: list[str]) -> list[str]:
     return [name.strip().casefold() for name in names] if len(names) > 1 else names
 
 
-def _check_is_header(file: TextFile, wanted: str, line: int, header: list[str]) -> None:
+def check_header(file: TextFile) -> None:
+    """Names the cause if the text column is missing because the first row is no header."""
+    wanted = file.options.text_column
+    line, header = next(_rows(file, wanted, Survey()), (0, []))
+    if not header or spellings_of(wanted, header):
+        return
     if (later := _line_of_header(file, wanted)) > line:
         raise file.error(
             line, f"this is above the header on line {later}. Remove what is above it."

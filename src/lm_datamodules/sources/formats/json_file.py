@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 
-from ..base import MAX_RECORD_BYTES, Block, CutPoints, in_blocks
+from ..base import MAX_RECORD_BYTES, Block, CutPoints, Records, checked, in_blocks
 from . import jsonl
-from .json_values import checked, record_of, text_of
+from .json_values import as_record, text_of
 from .text_file import TextFile
 
 _NOT_SPACE = re.compile(r"[^ \t\n]")
@@ -23,15 +24,21 @@ def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
     if start or _is_lines(file):
         return jsonl.read(file, start, stop)
     return in_blocks(
-        checked(file, value, line) if isinstance(value, str) else text_of(file, value, line)
-        for value, line in _values(file)
+        checked(value, partial(file.place, n))
+        if isinstance(value, str)
+        else text_of(file, value, n)
+        for value, n in _values(file)
     )
 
 
-def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    if _is_lines(file):
-        return jsonl.records(file, columns)
-    return (record_of(file, value, line, columns) for value, line in _values(file))
+def records(file: TextFile, start: int, stop: int | None) -> Records:
+    if start or _is_lines(file):
+        yield from jsonl.records(file, start, stop)
+        return
+    for value, line in _values(file):
+        if value is not None:
+            place = partial(file.place, line)
+            yield {"text": value} if isinstance(value, str) else as_record(value, place), place
 
 
 def _is_lines(file: TextFile) -> bool:

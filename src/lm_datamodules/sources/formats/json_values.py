@@ -1,34 +1,26 @@
 """From a parsed JSON record to its text."""
 
-from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
+from ...errors import UserError
+from ..base import Place, checked
 from .columns import wrong_type
 from .text_file import TextFile
 
 
-def text_of(file: TextFile, record: object, line: int, column: str | None = None) -> str:
-    """The text column or else `column`, where a number counts as text."""
+def text_of(file: TextFile, record: object, line: int) -> str:
     if record is None:
         return ""
-    if not isinstance(record, dict):
-        raise file.error(line, 'not a JSON object. Write each record as {"text": "..."}.')
-    name = file.find_column(record, line, column)
-    value = record[name]
-    if column is not None and type(value) in (int, float):
-        return str(value)
-    if not isinstance(value, str | None):
-        raise file.error(line, wrong_type(name, type(value).__name__, column is not None))
-    return checked(file, value or "", line)
+    place = partial(file.place, line)
+    fields = as_record(record, place)
+    name = file.find_column(fields, line)
+    if not isinstance(value := fields[name], str | None):
+        raise file.error(line, wrong_type(name, type(value).__name__))
+    return checked(value or "", place)
 
 
-def record_of(file: TextFile, record: object, line: int, columns: Sequence[str]) -> tuple[str, ...]:
-    return tuple(text_of(file, record, line, column) for column in columns)
-
-
-def checked(file: TextFile, text: str, line: int) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(error.object[error.start])[1:-1]
-        raise file.error(line, f"{half} is half of a surrogate pair. Remove it.") from None
-    return text
+def as_record(value: object, place: Place) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f'{place()}: not a JSON object. Write each record as {{"text": "..."}}.')
+    return value

@@ -1,17 +1,17 @@
-"""JSON Lines: an object per line, of which only the text field matters."""
+"""JSON Lines: an object per line."""
 
 import codecs
 import json
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from ...errors import UserError
-from ..base import MAX_RECORD_BYTES, Block, CutPoints
-from .json_values import record_of, text_of
+from ..base import MAX_RECORD_BYTES, Block, CutPoints, Records
+from .json_values import as_record, text_of
 from .text_file import TextFile
 
 
@@ -47,10 +47,19 @@ def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
         yield texts
 
 
-def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    for lines, skipped in _whole_lines(file, 0, None):
-        for record, line in _parse(file, lines, skipped):
-            yield record_of(file, record, line, columns)
+def records(file: TextFile, start: int, stop: int | None) -> Records:
+    def place_of(line: int) -> str:
+        return file.place(file.lines_before(start) + line)
+
+    for lines, skipped in _whole_lines(file, start, stop):
+        try:
+            parsed = list(_parse(file, lines, skipped))
+        except UserError:
+            parsed = list(_parse(file, lines, skipped + file.lines_before(start)))
+        for value, line in parsed:
+            if value is not None:
+                place = partial(place_of, line)
+                yield as_record(value, place), place
 
 
 @lru_cache
@@ -94,10 +103,10 @@ def _read_slowly(file: TextFile, lines: bytes, skipped: int) -> tuple[list[str],
 
 def _parse(file: TextFile, lines: bytes, skipped: int) -> Iterator[tuple[Any, int]]:
     for number, line in enumerate(lines.splitlines(), skipped + 1):
-        if not line.strip():
+        if not line or line.isspace():
             continue
         try:
-            yield json.loads(line.decode("utf-8-sig")), number
+            yield _loads(line), number
         except UnicodeError as error:
             raise file.undecodable(error, number) from None
         except (ValueError, RecursionError) as error:
@@ -105,3 +114,10 @@ def _parse(file: TextFile, lines: bytes, skipped: int) -> Iterator[tuple[Any, in
             if line.strip() in (b"[", b"{"):
                 problem = "this starts a value of several lines. Give the file the extension .json."
             raise file.error(number, problem) from None
+
+
+def _loads(line: bytes) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except (msgspec.DecodeError, ValueError):
+        return json.loads(line.decode("utf-8-sig"))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ...errors import UserError
-from ..base import Block, CutPoints
+from ..base import Block, CutPoints, Records
 from . import archive, arrow, delimited, json_file, jsonl, parquet, plain
 from .columns import spellings_of
 from .compression import suffixes_of
@@ -24,14 +24,12 @@ class Format(Protocol):
     def read(self, file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
         """The documents between two such places."""
 
-
-class RowFormat(Format, Protocol):
-    def records(self, file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
-        """The text of `columns` in each row."""
+    def records(self, file: TextFile, start: int, stop: int | None) -> Records:
+        """The same rows, with all of their columns."""
 
 
 PLAIN = (".txt", ".text", ".raw", ".md", ".markdown")
-ROW_FORMATS: dict[str, RowFormat] = {
+ROW_FORMATS: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson"), jsonl),
     ".json": json_file,
     **dict.fromkeys((".csv", ".tsv"), delimited),
@@ -154,3 +152,7 @@ class _Archive:
     def read(self, file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
         for member, kind in leaves_of(file):
             yield from ROW_FORMATS.get(kind, plain).read(member, 0, None)
+
+    def records(self, file: TextFile, start: int, stop: int | None) -> Records:
+        for member, kind in leaves_of(file):
+            yield from ROW_FORMATS.get(kind, plain).records(member, 0, None)

@@ -1,12 +1,20 @@
 """Parquet: a document per row. Only the columns that are asked for are read."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..base import BLOCK_BYTES, MAX_RECORD_BYTES, Block, CutPoints, even_divisions, rows_per_block
+from ..base import (
+    BLOCK_BYTES,
+    MAX_RECORD_BYTES,
+    Block,
+    CutPoints,
+    Records,
+    even_divisions,
+    rows_per_block,
+)
 from .columns import fields_of, row_too_long
 from .text_file import TextFile
 
@@ -18,16 +26,20 @@ def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
 
 
 def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
-    return map(file.texts_in, _batches(file, [None], start, stop))
+    return map(file.texts_in, _batches(file, start, stop, is_whole=False))
 
 
-def records(file: TextFile, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
-    for batch in _batches(file, columns, 0, None):
-        yield from file.records_in(batch, columns)
+def records(file: TextFile, start: int, stop: int | None) -> Records:
+    def before() -> int:
+        with pa.OSFile(os.fsencode(file.path)) as raw:
+            groups = map(pq.read_metadata(raw).row_group, range(start))
+            return sum(group.num_rows for group in groups)
+
+    return file.records_in(_batches(file, start, stop, is_whole=True), before)
 
 
 def _batches(
-    file: TextFile, columns: Sequence[str | None], start: int, stop: int | None
+    file: TextFile, start: int, stop: int | None, is_whole: bool
 ) -> Iterator[pa.RecordBatch]:
     with (
         file.explained(),
@@ -35,7 +47,7 @@ def _batches(
         pq.ParquetFile(raw, buffer_size=BLOCK_BYTES, pre_buffer=False) as table,
     ):
         known = fields_of(table.schema_arrow)
-        names = list({file.find_column(known, None, name) for name in columns})
+        names = list(known) if is_whole else [file.find_column(known, None)]
         for index in range(start, table.num_row_groups if stop is None else stop):
             group = table.metadata.row_group(index)
             for chunk in map(group.column, range(group.num_columns)):

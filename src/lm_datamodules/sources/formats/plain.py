@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from ..base import BLOCK_BYTES, MAX_RECORD_BYTES, Block, CutPoints, LongText
+from ..base import BLOCK_BYTES, MAX_RECORD_BYTES, Block, CutPoints, LongText, Records, text_records
 from .text_file import TextFile
 
 _SEARCH_BYTES = 2**16
@@ -67,6 +67,13 @@ def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
         yield ["".join(file.text_blocks())]
     else:
         yield LongText(partial(file.text_blocks, start, stop), start == 0, stop is None)
+
+
+def records(file: TextFile, start: int, stop: int | None) -> Records:
+    def before() -> int:
+        return sum(len(b) for b in read(file, 0, start) if isinstance(b, list)) if start else 0
+
+    return text_records(read(file, start, stop), partial(file.row_place, before))
 
 
 def _separated(file: TextFile, separator: str, start: int, stop: int | None) -> Iterator[Block]:

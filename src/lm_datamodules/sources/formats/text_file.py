@@ -3,17 +3,18 @@
 import codecs
 import io
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from ...errors import UserError, first_line
 from ...reporting import printable
-from ..base import BLOCK_BYTES, MAX_RECORD_BYTES
-from .columns import fields_of, find_column, texts_of
+from ..base import BLOCK_BYTES, MAX_RECORD_BYTES, Records
+from .columns import fields_from, fields_of, find_column, texts_of, values_of
 from .compression import READ_ERRORS, decompressed, suffixes_of
 
 LFS_POINTER = b"version https://git-lfs"
@@ -38,6 +39,11 @@ class TextOptions:
             raise UserError(
                 f'encoding={self.encoding!r} is not known. Pass a codec such as "cp1252".'
             ) from None
+
+    @property
+    def key(self) -> dict[str, str | None]:
+        """Part of cache keys, so these names stay whatever the fields are called."""
+        return dict(text_column=self.text_column, separator=self.separator, encoding=self.encoding)  # noqa: C408
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,7 @@ class TextFile:
         return sum(block.count(b"\n") for block in self.byte_blocks(0, offset)) if offset else 0
 
     def error(self, line: int | None, problem: str) -> UserError:
-        return UserError(printable(f"{self._place(line)}: {problem}"))
+        return UserError(printable(f"{self.place(line)}: {problem}"))
 
     def undecodable(self, error: UnicodeError, line: int) -> UserError:
         if isinstance(error, UnicodeDecodeError):
@@ -147,24 +153,28 @@ class TextFile:
         except READ_ERRORS as error:
             raise self._unreadable(error, None) from error
 
-    def find_column(
-        self, fields: Mapping[str, object], line: int | None, column: str | None = None
-    ) -> str:
-        """`column`, or else the text column, as the file spells it."""
-        wanted = self.options.text_column if column is None else column
-        return find_column(wanted, fields, self._place(line), column is None)
+    def find_column(self, fields: Mapping[str, object], line: int | None) -> str:
+        """The text column, as the file spells it."""
+        return find_column(self.options.text_column, fields, self.place(line))
 
-    def texts_in(self, batch: pa.RecordBatch, column: str | None = None) -> list[str]:
-        """The text column or else `column`, where a number counts as text."""
-        name = self.find_column(fields_of(batch.schema), None, column)
-        return texts_of(batch.column(name), name, self._place(None), column is not None)
+    def texts_in(self, batch: pa.RecordBatch) -> list[str]:
+        name = self.find_column(fields_of(batch.schema), None)
+        return texts_of(batch.column(name), name, self.name)
 
-    def records_in(
-        self, batch: pa.RecordBatch, columns: Sequence[str]
-    ) -> Iterator[tuple[str, ...]]:
-        return zip(*(self.texts_in(batch, column) for column in columns), strict=True)
+    def records_in(self, batches: Iterable[pa.RecordBatch], before: Callable[[], int]) -> Records:
+        """`before` counts the file's rows ahead of `batches`."""
+        number = 0
+        for batch in batches:
+            names = batch.schema.names
+            columns = [values_of(batch.column(n), name, self.name) for n, name in enumerate(names)]
+            for values in zip(*columns, strict=True):
+                yield fields_from(names, values), partial(self.row_place, before, number)
+                number += 1
 
-    def _place(self, line: int | None) -> str:
+    def row_place(self, before: Callable[[], int], number: int) -> str:
+        return f"{self.name}, row {before() + number}"
+
+    def place(self, line: int | None) -> str:
         return self.name if line is None else f"{self.name}, line {line}"
 
     def _check_is_text(self, head: bytes) -> None:

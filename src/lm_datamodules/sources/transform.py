@@ -1,0 +1,83 @@
+"""The user's function from a record to its text, and the source that it makes of another."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UserError, first_line
+from .base import Block, CutPoints, Part, PartOfParts, Place, Source, checked, in_blocks
+from .fingerprint import fingerprint
+from .formats.columns import listed
+from .portable import Portable, name_of
+
+
+class Transform:
+    def __init__(self, function: Callable[[Any], Any], cache_key: str | None = None) -> None:
+        if not callable(function):
+            raise UserError(f"transform={function!r} is not valid. Pass a function of a record.")
+        self._function = Portable(function)
+        self._identity = None if cache_key is None else {"cache_key": cache_key}
+
+    def __call__(self, record: Any) -> Any:
+        return self._function.function(record)
+
+    def identity(self) -> object:
+        """Found once, since running the function may change what it closes over."""
+        if self._identity is None:
+            try:
+                self._identity = {"fingerprint": fingerprint(self._function.function)}
+            except Exception as error:  # an object's own pickling may raise anything
+                raise UserError(
+                    f"There is no telling when transform={name_of(self._function.function)} "
+                    f"changes ({first_line(error)}), so its tokens could go stale. Pass "
+                    'cache_key="its-name-v1", and change that whenever its results change.'
+                ) from error
+        return self._identity
+
+    def at(self, record: Any, place: Place) -> Any:
+        """The result, or an error that says which record it was."""
+        try:
+            return self(record)
+        except Exception as error:
+            is_missing = isinstance(error, KeyError) and isinstance(record, dict)
+            fields = f" (the record has: {listed(map(str, record))})" if is_missing else ""
+            raise UserError(
+                f"{place()}: transform= raised {type(error).__name__}: {first_line(error)}"
+                f"{fields}. Fix the function, or have it return None for such a record."
+            ) from error
+
+
+@dataclass
+class Transformed(Source):
+    source: Source
+    transform: Transform
+
+    def __post_init__(self) -> None:
+        self.source = self.source.whole()
+        self.label, self.share = self.source.label, self.source.share
+
+    def identity(self) -> object:
+        records = self.source.identity()
+        return records and {"records": records, "transform": self.transform.identity()}
+
+    def parts(self, cut_points: CutPoints = None) -> list[Part]:
+        # No cuts: the function gets a document whole.
+        return [_TransformedPart([part], self.transform) for part in self.source.parts()]
+
+
+@dataclass
+class _TransformedPart(PartOfParts):
+    transform: Transform
+
+    def read(self) -> Iterator[Block]:
+        return in_blocks(self._texts())
+
+    def _texts(self) -> Iterator[str | None]:
+        for record, place in self.parts[0].records():
+            text = self.transform.at(record, place)
+            if not isinstance(text, str | None):
+                raise UserError(
+                    f"{place()}: transform= returned a {type(text).__name__}. Return the "
+                    "document's text, or None to drop the record."
+                )
+            yield text and checked(text, place)
