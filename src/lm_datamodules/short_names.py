@@ -1,6 +1,7 @@
 """Lets any `LightningCLI` take our classes by their short names, as in `--data WikiTextDM`.
 
 It finds a short name only among the classes that are imported, and this package imports lazily.
+So a script that imports this package first, and uses none of its names, needs this one finder.
 """
 
 import sys
@@ -11,11 +12,12 @@ from types import ModuleType
 _CLI = "lightning.pytorch.cli"
 
 
-def when_lightning_cli_is_imported(action: Callable[[], None]) -> None:
+def when_lightning_cli_is_imported(action: Callable[[], object]) -> None:
     """Call `action` right after that import, or now if it has already happened."""
 
     class Loader(SourceFileLoader):
         def exec_module(self, module: ModuleType) -> None:
+            sys.meta_path.remove(finder)
             super().exec_module(module)
             action()
 
@@ -31,4 +33,4 @@ def when_lightning_cli_is_imported(action: Callable[[], None]) -> None:
     if _CLI in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, Finder())
+        sys.meta_path.insert(0, finder := Finder())

@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Iterable
 
-from ..datamodule.hooks import RowsDataModule
+from ..datamodule import LMDataModule
 from ..errors import UserError, whole_number
 from .inspect_rows import RowPrinter
 from .inspect_splits import describe_splits
@@ -20,7 +20,7 @@ def main(argv: list[str]) -> None:
     """Run the command."""
     run = read_run(argv, "inspect", _DESCRIPTION, _add_arguments)
     args, data = run.args, run.data
-    if not isinstance(data, RowsDataModule):
+    if not isinstance(data, LMDataModule):
         raise UserError(
             f"{type(data).__name__} is not an LMDataModule or a MixtureDM, so its rows cannot be "
             "traced. Pass --data one that is."

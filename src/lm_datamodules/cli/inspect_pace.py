@@ -10,11 +10,11 @@ from ..errors import UserError, whole_number
 from ..loading.order import Order
 from ..loading.run import pace_for
 from ..loading.timeline import Pace
-from .run_config import Run
+from .run_config import RunConfig
 
 
 def config_pace(
-    run: Run, order: Order, batch_size: int, last_ranks: int | None
+    run: RunConfig, order: Order, batch_size: int, last_ranks: int | None
 ) -> tuple[Pace, str | None]:
     """The pace, and what had to be assumed. `last_ranks` is what a checkpoint's run last used."""
     trainer = run.trainer

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..datamodule.members import SplitsDataModule
+from ..datamodule import LMDataModule
 from ..loading.dataset import ChunkedDataset, RowDataset
 from ..loading.mixture_dataset import MixtureDataset
 from ..reporting import printable
@@ -41,7 +41,7 @@ def sources_of(dataset: RowDataset) -> dict[str, ChunkedDataset]:
 class RowPrinter:
     """Shows the text that `decoder` gives or, with None, the ids."""
 
-    decoder: SplitsDataModule | None
+    decoder: LMDataModule | None
 
     def lines(
         self, dataset: RowDataset, draws: NDArray[np.int64], limit: int | None = None

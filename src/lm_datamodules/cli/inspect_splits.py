@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..datamodule.members import SplitsDataModule
-from ..datamodule.splits import SPLITS
+from ..datamodule import LMDataModule
 from ..reporting import counted, printable, progress_bar
+from ..split_names import SPLITS
 from ..store import TokenStore
 from .inspect_rows import LEGEND, RowPrinter, sources_of
 
@@ -15,10 +15,10 @@ _BAR_WIDTH = 40
 _BINS = 64
 
 
-def describe_splits(data: SplitsDataModule, printer: RowPrinter, rows: int) -> Iterator[str]:
+def describe_splits(data: LMDataModule, printer: RowPrinter, rows: int) -> Iterator[str]:
     """The report's lines, with `rows` rows of each split and source."""
-    for split in (split for split in SPLITS if split in data._splits()):
-        dataset = data._make_dataset(split)
+    for split in (split for split in SPLITS if split in data._feed.splits):
+        dataset = data._feed.dataset(split, data._seed)
         yield from map(printable, f"{split}: {dataset.summary()}".split("\n"))
         for name, source in sources_of(dataset).items():
             if name:

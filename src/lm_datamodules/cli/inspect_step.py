@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..datamodule import LMDataModule
 from ..datamodule.fit import resumed_epoch
-from ..datamodule.hooks import RowsDataModule
 from ..errors import UserError
 from ..loading.run import Run as DataRun
 from ..loading.samplers import deal
@@ -14,19 +14,19 @@ from ..reporting import counted
 from .checkpoints import read_checkpoint
 from .inspect_pace import config_pace
 from .inspect_rows import LEGEND, RowPrinter
-from .run_config import Run
+from .run_config import RunConfig
 
 
 def describe_step(
-    run: Run,
-    data: RowsDataModule,
+    run: RunConfig,
+    data: LMDataModule,
     printer: RowPrinter,
     step: int,
     only_rank: int | None,
     rows: int | None,
 ) -> Iterator[str]:
     """The report's lines, with up to `rows` rows of each micro-batch."""
-    course = data._start_run(None)
+    course = data._start_run()
     notes = _plan_up_to(step, course, run, data.batch_size)
     stretch = course.timeline.stretch_at(step)
     pace = stretch.pace
@@ -51,7 +51,7 @@ def describe_step(
             yield from printer.lines(data.train_dataset, draws, rows)
 
 
-def _plan_up_to(step: int, course: DataRun, run: Run, batch_size: int) -> list[str]:
+def _plan_up_to(step: int, course: DataRun, run: RunConfig, batch_size: int) -> list[str]:
     """Make `course`'s timeline cover `step`, and return what the reader should know of how."""
     if run.ckpt_path is None:
         notes = ["Worked out from the config. If the run was restarted, pass --ckpt_path."]
@@ -77,7 +77,7 @@ def _plan_up_to(step: int, course: DataRun, run: Run, batch_size: int) -> list[s
 
 
 def _go_on(
-    step: int, course: DataRun, run: Run, batch_size: int, checkpoint: dict[str, Any]
+    step: int, course: DataRun, run: RunConfig, batch_size: int, checkpoint: dict[str, Any]
 ) -> list[str]:
     """Plan the rest of `course` as a fit with this config would."""
     state = course.state()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from ..datamodule.hooks import RowsDataModule
+from ..datamodule import LMDataModule
 from ..errors import UserError, first_line
 from ..perplexity.callback import PerplexityCallback
 from ..reporting import log, printable
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
     """Run the command."""
     run = read_run(argv, "prepare", _DESCRIPTION, _add_arguments)
     with _executor_of(run.args.scheduler) as executor:
-        if isinstance(run.data, RowsDataModule):
+        if isinstance(run.data, LMDataModule):
             run.data.prepare_data(executor)
             # Says what each split holds.
             run.data.setup()

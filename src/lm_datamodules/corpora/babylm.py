@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
+from ..corpus import Corpus, TokenizedCorpus
 from ..datamodule import LMDataModule
 from ..datamodule.signature import generated_init
 from ..errors import UserError
@@ -40,22 +41,32 @@ class BabyLMDM(LMDataModule):
     val_repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-dev"
     test_repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-Test"
 
-    def _find_sources(self) -> dict[str, Source]:
+    def make_corpus(self) -> Corpus:
+        repos = [os.fspath(repo) for repo in (self.repo, self.val_repo, self.test_repo)]
+        return _BabyLM(self.path, self.use_only, repos, self.revision)
+
+
+@dataclass
+class _BabyLM(Corpus):
+    path: PathsLike | None
+    use_only: str | Sequence[str] | None
+    repos: list[str]
+    revision: str | None
+
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
         sources: dict[str, Source] = {}
-        if self.path is not None:
-            found = find_files(self.path, "path", lambda file: _split_of(file) is not None)
-            for split in _ENDINGS:
-                if paths := self._chosen(found, split, self.path):
-                    sources[split] = FileSource(paths, TextOptions())
-            return sources
-        for split, repo in zip(_ENDINGS, (self.repo, self.val_repo, self.test_repo), strict=True):
-            revision, argument = (
-                (self.revision, "repo") if split == "train" else (None, f"{split}_repo")
-            )
-            repository = Repository(os.fspath(repo), self._cache, revision, argument)
-            files = {Path(file.name): file for file in repository.files()}
-            if chosen := [files[path] for path in self._chosen(sorted(files), split, repo)]:
-                sources[split] = HubSource(repository, chosen, TextOptions(), repository.repo)
+        self._files = {}
+        found = find_files(self.path, "path", lambda f: bool(_split_of(f))) if self.path else None
+        for split, repo in zip(_ENDINGS, self.repos, strict=True):
+            if found is None:
+                named = (self.revision, "repo") if split == "train" else (None, f"{split}_repo")
+                repository = Repository(repo, job.cache, *named)
+                files = {Path(file.name): file for file in repository.files()}
+                chosen = [files[path] for path in self._chosen(sorted(files), split, repo)]
+                sources[split] = HubSource(repository, chosen, TextOptions(), repo)
+                self._files[split] = len(chosen)
+            elif paths := self._chosen(found, split, self.path):
+                sources[split], self._files[split] = FileSource(paths, TextOptions()), len(paths)
         return sources
 
     def _chosen(self, paths: list[Path], split: str, place: object) -> list[Path]:
@@ -72,16 +83,13 @@ class BabyLMDM(LMDataModule):
                 )
         return [path for path in paths if any(part.lower() in path.name.lower() for part in wanted)]
 
-    def _bias_of_first(self, split: str, kept: TokenStore) -> str:
-        source = self._sources[self._shares()[split].origin]
-        assert isinstance(source, FileSource | HubSource)
-        files = len(source.paths if isinstance(source, FileSource) else source.files)
-        if kept.documents == files:
+    def _bias_of_first(self, origin: str, kept: TokenStore) -> str:
+        if kept.documents == (files := self._files[origin]):
             return ""
         return f"BabyLM is ordered by source, so they cover {kept.documents} of its {files} files."
 
-    def _default_split_by(self) -> str:
-        return "position"
+    def _cuts_tokens(self, split_by: str | None) -> bool:
+        return split_by != "document"
 
 
 def _split_of(path: Path) -> str | None:

@@ -3,23 +3,26 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from ..corpus import TokenizedCorpus
 from ..datamodule.signature import generated_init
 from ..sources.base import Source
 from ..sources.regrouped import Regrouped
 from .hub import HubCorpus, HubDataModule
 
 
+class _BookCorpus(HubCorpus):
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
+        sentences = super()._sources(job)["train"]
+        return {"train": Regrouped(sentences, passages_of_64, "passages_of_64", across_parts=False)}
+
+
 @generated_init(kw_only=True)
 class BookCorpusDM(HubDataModule):
     """Self-published novels (Zhu et al., 2015), in passages of 64 sentences, with 10% held out."""
 
-    corpus = HubCorpus("rojagtap/bookcorpus")
+    corpus = _BookCorpus("rojagtap/bookcorpus")
 
     split_seed: int = 42
-
-    def _find_sources(self) -> dict[str, Source]:
-        sentences = super()._find_sources()["train"]
-        return {"train": Regrouped(sentences, passages_of_64, across_parts=False)}
 
 
 def passages_of_64(lines: Iterable[str]) -> Iterator[str]:

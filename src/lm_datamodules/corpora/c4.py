@@ -1,8 +1,12 @@
 """C4."""
 
-from ..datamodule.splits import Share
 from ..datamodule.text import DEFAULT_EVAL_TOKENS
 from .hub import HubCorpus, HubDataModule
+
+
+class _C4(HubCorpus):
+    def _eval_tokens(self, for_held_out: int | None) -> int:
+        return DEFAULT_EVAL_TOKENS
 
 
 class C4DM(HubDataModule):
@@ -11,7 +15,4 @@ class C4DM(HubDataModule):
     Validation takes the first 10 million tokens, unless `max_eval_tokens` says otherwise.
     """
 
-    corpus = HubCorpus("allenai/c4", "en", splits={"train": "train", "val": "validation"})
-
-    def _default_eval_tokens(self, share: Share) -> int:
-        return DEFAULT_EVAL_TOKENS
+    corpus = _C4("allenai/c4", "en", splits={"train": "train", "val": "validation"})

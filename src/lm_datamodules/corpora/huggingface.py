@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..corpus import Corpus, TokenizedCorpus
 from ..datamodule import LMDataModule
 from ..datamodule.signature import generated_init
-from ..datamodule.splits import match_splits
 from ..errors import UserError, first_line
 from ..sources.base import Source
 from ..sources.hf_datasets import source_of
 from ..sources.hub import Repository
 from ..sources.iterables import IterableSource
+from ..split_names import match_splits
 
 
 @generated_init()
@@ -27,8 +28,9 @@ class HuggingFaceDM(LMDataModule):
         name: The configuration, of a repository that has several.
         text_column: The column that holds a document's text.
         revision: A branch, tag or commit on the Hub. By default, the latest.
-        cache_key: For an iterable dataset or one with a transform, which is otherwise tokenized
-            on every run: a name for this dataset and its version, which no other in the cache has.
+        cache_key: For an iterable dataset or one with a format of its own, which is otherwise
+            tokenized on every run: a name for this dataset and its version, which no other in the
+            cache has. It stands for `transform` too.
     """
 
     dataset: str | Iterable[Any] | os.PathLike[str]
@@ -36,26 +38,29 @@ class HuggingFaceDM(LMDataModule):
     text_column: str = "text"
     _: KW_ONLY
     revision: str | None = None
-    cache_key: str | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.cache_key, str | None) or self.cache_key == "":
-            raise UserError(
-                f'cache_key={self.cache_key!r} is not valid. Pass text, like "news-v1".'
-            )
+    def make_corpus(self) -> Corpus:
+        return HuggingFace(self.dataset, self.name, self.text_column, self.revision)
 
-    def _find_sources(self) -> dict[str, Source]:
+
+@dataclass
+class HuggingFace(Corpus):
+    dataset: Any
+    name: str | None
+    text_column: str
+    revision: str | None
+
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
         if not isinstance(self.dataset, str | os.PathLike):
-            return self._from_objects(self.dataset, "dataset")
+            return self._from_objects(job, self.dataset, "dataset")
         path = Path(self.dataset).expanduser()
         if path.is_file():
             raise UserError(f"dataset={str(path)!r} is a file. Use TextFilesDM, or pass a folder.")
         if any((path / marker).is_file() for marker in ("dataset_dict.json", "state.json")):
-            return self._from_objects(_load_saved(path), str(path))
-        repository = Repository(os.fspath(self.dataset), self._cache, self.revision, "dataset")
-        return self._keep_splits(
-            repository.splits(self.name), partial(self._from_repository, repository)
+            return self._from_objects(job, _load_saved(path), str(path))
+        repository = Repository(os.fspath(self.dataset), job.cache, self.revision, "dataset")
+        return _keep_splits(
+            job, repository.splits(self.name), partial(self._from_repository, repository)
         )
 
     def _from_repository(self, repository: Repository, split: str) -> Source:
@@ -68,7 +73,7 @@ class HuggingFaceDM(LMDataModule):
             label,
         )
 
-    def _from_objects(self, dataset: Any, label: str) -> dict[str, Source]:
+    def _from_objects(self, job: TokenizedCorpus, dataset: Any, label: str) -> dict[str, Source]:
         from datasets import Dataset, IterableDataset
 
         if self.name is not None or self.revision is not None:
@@ -81,23 +86,24 @@ class HuggingFaceDM(LMDataModule):
             )
 
         def source(split: str) -> Source:
-            key = self.cache_key and [self.cache_key, str(split), self.text_column]
+            key = job.settings.cache_key and [job.settings.cache_key, str(split), self.text_column]
             return source_of(splits[split], self.text_column, f"{label} {split}", key)
 
-        sources = self._keep_splits(splits, source)
+        sources = _keep_splits(job, splits, source)
         if any(isinstance(s, IterableSource) and s.key is None for s in sources.values()):
-            self._say_once(
+            job.say(
                 "cannot tell when an iterable or transformed dataset changes, so each run "
                 'tokenizes it again. To cache it, pass cache_key="its-own-name-and-version".'
             )
         return sources
 
-    def _keep_splits(
-        self, theirs: Collection[str], source: Callable[[str], Source]
-    ) -> dict[str, Source]:
-        kept = match_splits(theirs, self.split is not None, self._say_once)
-        sources = {name: source(name) for name in set(kept.values())}
-        return {ours: sources[name] for ours, name in kept.items()}
+
+def _keep_splits(
+    job: TokenizedCorpus, theirs: Collection[str], source: Callable[[str], Source]
+) -> dict[str, Source]:
+    kept = match_splits(theirs, job.settings.split is not None, job.say)
+    sources = {name: source(name) for name in set(kept.values())}
+    return {ours: sources[name] for ours, name in kept.items()}
 
 
 def _load_saved(folder: Path) -> Any:

@@ -1,13 +1,14 @@
 """Tiny Shakespeare."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
 from torch.hub import download_url_to_file
 
 from ..cache import build_lock
-from ..chunking import Chunking, Packed, Sliding
+from ..chunking import Packed, Sliding
+from ..corpus import Corpus, TokenizedCorpus
 from ..datamodule import LMDataModule
 from ..datamodule.signature import generated_init
 from ..errors import UserError, first_line
@@ -44,21 +45,28 @@ class ShakespeareDM(LMDataModule):
     add_bos: bool | None = False
     add_eos: bool = False
 
-    def _find_sources(self) -> dict[str, Source]:
-        paths = find_files(self.path or self._download(), "path", is_text_file)
+    _default_chunkings = Sliding(), Packed()
+
+    def make_corpus(self) -> Corpus:
+        return _Shakespeare(self.path, URL.format(repo=self.repo, revision=self.revision))
+
+
+@dataclass
+class _Shakespeare(Corpus):
+    path: PathsLike | None
+    url: str
+
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
+        paths = find_files(self.path or self._download(job.cache), "path", is_text_file)
         return {"train": FileSource(paths, TextOptions())}
 
-    def _default_split_by(self) -> str:
-        return "position"
+    def _cuts_tokens(self, split_by: str | None) -> bool:
+        return split_by != "document"
 
-    def _default_chunking(self, split: str) -> Chunking:
-        return Sliding() if split == "train" else Packed()
-
-    def _download(self) -> Path:
-        path = self._cache / "downloads" / "tiny-shakespeare.txt"
+    def _download(self, cache: Path) -> Path:
+        path, url = cache / "downloads" / "tiny-shakespeare.txt", self.url
         if _is_whole(path):
             return path
-        url = URL.format(repo=self.repo, revision=self.revision)
         with build_lock(path):
             try:
                 if not _is_whole(path):

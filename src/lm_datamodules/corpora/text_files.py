@@ -1,13 +1,15 @@
 """The user's own text files."""
 
 import re
-from dataclasses import KW_ONLY
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from itertools import islice
 from pathlib import Path
 
+from ..corpus import Corpus, TokenizedCorpus
 from ..datamodule import LMDataModule
 from ..datamodule.signature import generated_init
-from ..errors import UserError, check_flags
+from ..errors import UserError
 from ..reporting import counted, printable
 from ..sources.base import Source
 from ..sources.file_checks import check_separator, doubts_about
@@ -15,8 +17,9 @@ from ..sources.files import FileSource
 from ..sources.formats import TextOptions, holds_rows, is_packed_text, is_text_file
 from ..sources.formats.compression import suffixes_of
 from ..sources.paths import PathsLike, find_split_files
+from ..split_names import HELD_OUT_PATTERN
 
-_HELD_OUT = re.compile(r"(.*[\W_])?(val|valid|validation|dev|test)[\W_]", re.IGNORECASE)
+_HELD_OUT = re.compile(rf"(.*[\W_])?({HELD_OUT_PATTERN})[\W_]", re.IGNORECASE)
 
 
 @generated_init()
@@ -43,13 +46,20 @@ class TextFilesDM(LMDataModule):
     encoding: str = "utf-8"
     quoting: bool | None = None
 
-    def __post_init__(self) -> None:
-        if self.quoting is not None:
-            check_flags(self, "quoting")
-        super().__post_init__()
-
-    def _find_sources(self) -> dict[str, Source]:
+    def make_corpus(self) -> Corpus:
         options = TextOptions(self.text_column, self.separator, self.encoding)
+        return TextFiles(self.path, self.val_path, self.test_path, options, self.quoting)
+
+
+@dataclass
+class TextFiles(Corpus):
+    path: PathsLike
+    val_path: PathsLike | None
+    test_path: PathsLike | None
+    options: TextOptions
+    quoting: bool | None
+
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
         left_out: set[Path] = set()
 
         def is_wanted(file: Path) -> bool:
@@ -60,20 +70,20 @@ class TextFilesDM(LMDataModule):
         self._files = find_split_files(
             self.path, self.val_path, self.test_path, is_wanted, is_packed_text
         )
-        self._check_files(left_out.difference(*self._files.values()))
+        self._check_files(left_out.difference(*self._files.values()), job.say)
         sources = {
-            split: FileSource(paths, options, self.quoting, self._cache)
+            split: FileSource(paths, self.options, self.quoting, job.cache)
             for split, paths in self._files.items()
         }
         files = [file for source in sources.values() for file in source.files]
         # This also refuses a binary file before any work is done.
-        for doubt in islice(doubts_about(files, self._cache), 5):
-            self._say_once(doubt)
-        check_separator(files, self._cache)
+        for doubt in islice(doubts_about(files, job.cache), 5):
+            job.say(doubt)
+        check_separator(files, job.cache)
         self._has_rows = all(map(holds_rows, sources["train"].files))
         return {**sources}
 
-    def _check_files(self, left_out: set[Path]) -> None:
+    def _check_files(self, left_out: set[Path], say: Callable[[str], None]) -> None:
         """Nothing is left out, and nothing unlike the rest is read, without a word."""
         for file in left_out:
             if file.name == "dataset_dict.json" and list(self._files) == ["train"]:
@@ -82,14 +92,14 @@ class TextFilesDM(LMDataModule):
                     "on. Use HuggingFaceDM, which keeps its splits."
                 )
         if left_out:
-            self._say_once(
+            say(
                 f"leaves out {counted(len(left_out), 'file')} that may not be data: "
                 f"{_first_names(sorted(left_out))}. To read one, name it in the list of paths."
             )
         if len(train := self._files["train"]) > 1 and (
             held_out := [file for file in train if _HELD_OUT.match(file.name)]
         ):
-            self._say_once(
+            say(
                 f"trains on {_first_names(held_out)}, despite the name. To hold a file out, pass "
                 "it as val_path= or test_path=."
             )
@@ -99,13 +109,13 @@ class TextFilesDM(LMDataModule):
                 kinds.setdefault(suffixes_of(file).format, []).append(file)
             if len(kinds) > 1:
                 names = "; ".join(map(_first_names, sorted(kinds.values(), key=len)[:5]))
-                self._say_once(
+                say(
                     f"{split}: reads files of {len(kinds)} kinds ({names}). If some are not data, "
                     "pass a glob that matches only the rest."
                 )
 
-    def _default_split_by(self) -> str:
-        return "document" if self._has_rows else "position"
+    def _cuts_tokens(self, split_by: str | None) -> bool:
+        return split_by == "position" if split_by else not self._has_rows
 
 
 def _first_names(files: list[Path]) -> str:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, pairwise
 from typing import Literal, get_args
 
+from ..corpus import TokenizedCorpus
 from ..datamodule.signature import generated_init
 from ..errors import check_choice
 from ..sources.base import Source
@@ -15,6 +17,14 @@ Name = Literal["wikitext-2-raw-v1", "wikitext-2-v1", "wikitext-103-raw-v1", "wik
 _TITLE = re.compile(r" = [^=].* = \n")
 
 
+class _WikiText(HubCorpus):
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
+        return {
+            split: Regrouped(lines, articles, "articles", across_parts=True)
+            for split, lines in super()._sources(job).items()
+        }
+
+
 @generated_init()
 class WikiTextDM(HubDataModule):
     """Good and featured Wikipedia articles (Merity et al., 2016; CC BY-SA).
@@ -23,24 +33,18 @@ class WikiTextDM(HubDataModule):
         name: The size, and whether rare words are kept ("raw") or replaced by <unk>.
     """
 
-    corpus = HubCorpus(
+    corpus = _WikiText(
         "Salesforce/wikitext", splits={"train": "train", "val": "validation", "test": "test"}
     )
 
     name: Name = "wikitext-2-raw-v1"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def make_corpus(self) -> HubCorpus:
+        return replace(super().make_corpus(), config=self.name)
+
+    def _check_options(self) -> None:
+        super()._check_options()
         check_choice("name", self.name, get_args(Name))
-
-    def _config(self) -> str:
-        return self.name
-
-    def _find_sources(self) -> dict[str, Source]:
-        return {
-            split: Regrouped(lines, articles, across_parts=True)
-            for split, lines in super()._find_sources().items()
-        }
 
 
 def articles(lines: Iterable[str]) -> Iterator[str]:

@@ -1,5 +1,5 @@
 """The Lightning hooks, written once for every corpus."""
 
-from .text import LMDataModule
+from .module import LMDataModule
 
 __all__ = ["LMDataModule"]

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from lightning.fabric.utilities.distributed import _InfiniteBarrier
 
 from ..errors import UserError
+from ..lightning_internals import patient_barrier
 from ..loading.order import differences
 
 Descriptions = dict[str, dict[str, Any]]
@@ -16,7 +16,7 @@ def on_all_ranks(open_data: Callable[[], Descriptions]) -> None:
     """Call `open_data`, which describes each split, and compare with the other ranks."""
     failure = None
     # A rank may have to build what it lacks, for longer than the process group would wait.
-    with _InfiniteBarrier() as patient:
+    with patient_barrier() as patient:
         try:
             mine: Descriptions | str = open_data()
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Keeping Lightning's fit loop and the data in step, through the loop's private state."""
+"""Keeping Lightning's fit loop and the data in step."""
 
 import logging
 import warnings
@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 
+from .. import lightning_internals as internals
 from ..loading.loaders import BatchLoader
 from ..loading.order import Order
 from ..loading.ranks import Ranks, tell
@@ -16,22 +17,19 @@ from ..loading.state import DataState
 from ..loading.timeline import Cursor, Pace
 
 _NO_STATE = "The checkpoint has no data state, so the data starts from its beginning."
-_COUNTERS = ("ready", "started", "processed", "completed")
 
 
-def checkpoint_being_loaded(trainer: Trainer | None) -> dict[str, Any] | None:
-    return (trainer._checkpoint_connector._loaded_checkpoint or None) if trainer else None
+def add_callback(trainer: Any, kind: type[Callback]) -> None:
+    """Put one of these ahead of the user's callbacks, unless the Trainer has one."""
+    if not any(isinstance(callback, kind) for callback in trainer.callbacks):
+        trainer.callbacks.insert(0, kind())
 
 
 def resumed_epoch(cursor: Cursor, checkpoint: dict[str, Any]) -> tuple[int, int]:
     """The epoch in which a fit from this checkpoint starts, and the rows of it that are done."""
-    if cursor.epoch_rows and "loops" in checkpoint:
-        batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
-        is_done = batches["current"]["processed"] == batches["current"]["ready"]
-        if batches["is_last_batch"] and is_done:
-            # A skip, or `on_train_batch_start`, ended the epoch early.
-            return cursor.epoch + 1, 0
-    return cursor.epoch, cursor.epoch_rows
+    # A skip, or `on_train_batch_start`, may have ended the epoch early.
+    has_ended = cursor.epoch_rows and internals.epoch_has_ended(checkpoint)
+    return (cursor.epoch + 1, 0) if has_ended else (cursor.epoch, cursor.epoch_rows)
 
 
 class StateFinder(Callback):
@@ -41,7 +39,7 @@ class StateFinder(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
-        if hasattr(data, "_fit") and type(data).__qualname__ not in checkpoint:
+        if hasattr(type(data), "_feed") and type(data).__qualname__ not in checkpoint:
             for state in filter(DataState.is_one, checkpoint.values()):
                 data.load_state_dict(state)
 
@@ -54,8 +52,7 @@ class FitRun(Run):
     ) -> None:
         super().__init__(order, skips, may_restart)
         self.trainer = trainer
-        if not any(isinstance(callback, StateFinder) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-            trainer.callbacks.insert(0, StateFinder())  # type: ignore[attr-defined]
+        add_callback(trainer, StateFinder)
         self._has_history = False
         self._resumes_mid_epoch = False
         # The rest of the checkpoint's epoch was skipped, or is less than one of the new batches.
@@ -63,12 +60,7 @@ class FitRun(Run):
 
     @property
     def step(self) -> int:
-        # With manual optimization, `global_step` counts each optimizer's steps.
-        if self.trainer.lightning_module.automatic_optimization:
-            return self.trainer.global_step
-        batches: Any = self.trainer.fit_loop.epoch_loop.batch_progress.total
-        # A batch that `on_train_batch_start` turns down counts as processed, but not as started.
-        return int(min(batches.started, batches.processed))
+        return internals.steps_taken(self.trainer)
 
     def pace(self, ranks: int, batch_size: int) -> Pace:
         accumulation, limit = self.trainer.accumulate_grad_batches, self.trainer.limit_train_batches
@@ -87,30 +79,14 @@ class FitRun(Run):
         state = self.state()
         if "loops" not in checkpoint or not state.stretches:
             return
-        loop = checkpoint["loops"]["fit_loop"]
-        batches = loop["epoch_loop.batch_progress"]
         epoch, epoch_rows = resumed_epoch(state.cursor, checkpoint)
         self.go_on(pace := self.pace(ranks, batch_size), epoch=epoch, epoch_rows=epoch_rows)
         cursor = self.timeline.cursor(state.cursor.step)
         self._owes_epoch_end = cursor.epoch > epoch
-        index = _batch_index(cursor, pace)
         self._resumes_mid_epoch = cursor.epoch_rows > 0
-        total = batches["total"]["processed"]
-        if not self.trainer.lightning_module.automatic_optimization:
-            total = cursor.step
-        elif not batches["is_last_batch"]:
-            total -= batches["current"]["processed"] % state.stretches[-1].pace.accumulation
-        # Mid-epoch, the counters are those of a checkpoint saved in `on_train_batch_end`.
-        is_open = int(index > 0)
-        epochs = _counters(cursor.epoch, ready=is_open, started=is_open)
-        loop["epoch_progress"] = {"total": epochs, "current": epochs}
-        loop["epoch_loop.batch_progress"] = {
-            "total": _counters(total, completed=-is_open),
-            "current": _counters(index, completed=-is_open),
-            "is_last_batch": False,
-        }
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = cursor.step - is_open
-        loop.pop("epoch_loop.val_loop.batch_progress", None)
+        place = cursor.step, cursor.epoch, _batch_index(cursor, pace)
+        accumulation = state.stretches[-1].pace.accumulation
+        internals.rewrite_counters(self.trainer, checkpoint, *place, accumulation)
 
     def start_epoch(self, ranks: int, batch_size: int) -> int:
         """Plan the epoch that is about to start, and return its length in Lightning's count."""
@@ -132,16 +108,18 @@ class FitRun(Run):
         self._resumes_mid_epoch = self._owes_epoch_end = False
         index = _batch_index(self.timeline.cursor(step), pace)
         if index == 0:
-            trainer.fit_loop.epoch_loop.restarting = False
+            internals.start_epoch_afresh(trainer)
         return index + sum(len(batches) for _, batches in self.timeline.rest_of_epoch(step))
 
 
 class FitSampler(EpochSampler):
     """Lightning calls `set_epoch` at the start of every epoch, a resumed one included."""
 
-    def __init__(self, run: FitRun, batch_size: int, ranks: Callable[[], Ranks]) -> None:
-        super().__init__(run.order, batch_size, ranks)
-        self._run = run
+    def __init__(
+        self, run: FitRun, batch_size: Callable[[], int], ranks: Callable[[], Ranks]
+    ) -> None:
+        super().__init__(run.order, batch_size(), ranks)
+        self._run, self._batch_size = run, batch_size
         self._length: int | None = None
 
     def __len__(self) -> int:
@@ -149,11 +127,12 @@ class FitSampler(EpochSampler):
 
     def set_epoch(self, epoch: int) -> None:
         trainer = self._run.trainer
-        if not self._is_in_fit_loop():
+        if not internals.is_training_on(trainer, self):
             super().set_epoch(epoch)
             return
+        self.batch_size = self._batch_size()
         self._length = self._run.start_epoch(self.num_replicas, self.batch_size)
-        _resize_epoch(trainer, self._length)
+        internals.resize_epoch(trainer, self._length)
 
     def __iter__(self) -> Iterator[Any]:
         if self._length is None:
@@ -163,12 +142,6 @@ class FitSampler(EpochSampler):
         # A callback may have changed the accumulation since `set_epoch`.
         run.go_on(run.pace(self.num_replicas, self.batch_size))
         yield from deal(run.order, list(run.timeline.rest_of_epoch(run.step)), self.rank)
-
-    def _is_in_fit_loop(self) -> bool:
-        loaders = self._run.trainer.fit_loop._combined_loader
-        return loaders is not None and any(
-            getattr(loader, "sampler", None) is self for loader in loaders.flattened
-        )
 
 
 class FitLoader(BatchLoader):
@@ -186,10 +159,6 @@ def _batch_index(cursor: Cursor, pace: Pace) -> int:
     return cursor.epoch_rows // pace.global_batch // pace.accumulation * pace.accumulation
 
 
-def _counters(count: int, **offsets: int) -> dict[str, int]:
-    return {name: count + offsets.get(name, 0) for name in _COUNTERS}
-
-
 def _step_epoch_schedulers(trainer: Trainer) -> None:
     """What Lightning would have done at the last batch of the epoch before this one."""
     module = trainer.lightning_module
@@ -199,18 +168,3 @@ def _step_epoch_schedulers(trainer: Trainer) -> None:
             # It warns that the optimizer has not stepped, which holds only for this process.
             with warnings.catch_warnings(action="ignore"):
                 module.lr_scheduler_step(config.scheduler, None)
-
-
-def _resize_epoch(trainer: Trainer, length: int) -> None:
-    loop = trainer.fit_loop
-    assert loop._combined_loader is not None
-    assert loop._data_fetcher is not None
-    if length == loop.max_batches or len(loop._combined_loader.flattened) > 1:
-        return
-    loop.max_batches = length
-    loop._combined_loader.limits = [length]
-    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
-        trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
-    elif isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch:
-        trainer.val_check_batch = min(trainer.val_check_interval, length)
-    iter(loop._data_fetcher)

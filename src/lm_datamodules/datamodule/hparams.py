@@ -1,6 +1,5 @@
 """A DataModule's arguments as plain values, which `weights_only=True` can load, and back."""
 
-import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
@@ -18,20 +17,6 @@ T = TypeVar("T")
 NOT_SAVED = "<not saved in the checkpoint>"
 # A longer list of records is data, not a setting.
 _MAX_RECORDS = 1000
-
-
-def constructor_arguments(instance: object) -> dict[str, Any]:
-    """The arguments of the outermost `__init__` that is now running for `instance`."""
-    arguments: dict[str, Any] = {}
-    frame = inspect.currentframe()
-    while frame is not None:
-        names, unnamed, keywords, values = inspect.getargvalues(frame)
-        if frame.f_code.co_name == "__init__" and names and values.get(names[0]) is instance:
-            own = {name: values[name] for name in names[1:]} | values.get(keywords or "", {})
-            # What came through *args has its names only in the `__init__` that it was passed to.
-            arguments = arguments | own if values.get(unnamed or "") else own
-        frame = frame.f_back
-    return arguments
 
 
 def plain(value: object) -> Any:

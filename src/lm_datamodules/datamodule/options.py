@@ -1,18 +1,16 @@
 """The keywords that every DataModule takes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning import LightningDataModule
-
 from ..chunking import Chunking
+from ..corpus.portions import parse_split
 from ..errors import UserError, check_choice, check_flags, whole_number
 from ..loading.batches import FORMATS
 from ..tokenization import TokenizerLike
-from .hparams import NOT_SAVED, constructor_arguments, plain, revive
+from .hparams import revive
 from .signature import generated_init
-from .splits import parse_split
 
 if TYPE_CHECKING:
     Count = int
@@ -31,8 +29,8 @@ _OPTIONAL_MINIMUMS = {
 }
 
 
-@generated_init(kw_only=True)
-class Options(LightningDataModule):
+@generated_init(kw_only=True, init=False)
+class Options:
     """The keywords that every DataModule takes.
 
     Args:
@@ -51,6 +49,10 @@ class Options(LightningDataModule):
         bos_token: Replaces the tokenizer's.
         eos_token: Replaces the tokenizer's.
         pad_token: Replaces the tokenizer's. Without one, EOS pads.
+        transform: A function from a record, a dict of all its columns, to the document's text, or
+            to None to drop it.
+        cache_key: Stands for `transform` in the cache, in place of its code. Change it when the
+            function's results change.
         split: For a source with no validation split: the shares of train, validation and perhaps
             test, such as (0.9, 0.1), which is the default, or "0.8-0.1-0.1".
         split_seed: Of the hash that assigns documents to splits, and of `limit_by="sample"`.
@@ -84,6 +86,8 @@ class Options(LightningDataModule):
     bos_token: str | None = None
     eos_token: str | None = None
     pad_token: str | None = None
+    transform: Callable[[dict[str, Any]], Any] | None = None
+    cache_key: str | None = None
     split: str | Sequence[float] | None = None
     split_seed: int = 0
     split_by: Literal["document", "position"] | None = None
@@ -96,31 +100,18 @@ class Options(LightningDataModule):
     num_workers: int = 0
     cache_dir: str | os.PathLike[str] | None = None
 
-    def __post_init__(self) -> None:
-        LightningDataModule.__init__(self)
-        arguments = constructor_arguments(self)
-        for name, value in arguments.items():
-            if isinstance(value, str) and value == NOT_SAVED:
-                raise UserError(
-                    f"{name} was an object, which a checkpoint does not hold. Pass it again: "
-                    f"load_from_checkpoint(path, {name}=...)."
-                )
-        self._check_options()
-        # Saved, but not logged: a logger refuses a name that the model has too, such as `seed`.
-        self.hparams.update({name: plain(value) for name, value in arguments.items()})
-
-    def save_hyperparameters(self, *args: Any, **kwargs: Any) -> None:
-        """Nothing to do: the arguments are saved already, in a form that always loads."""
-
     def _check_options(self) -> None:
+        values = vars(self)
         for name, minimum in (_MINIMUMS | _OPTIONAL_MINIMUMS).items():
-            if (value := getattr(self, name)) is not None or name in _MINIMUMS:
-                setattr(self, name, whole_number(name, value, minimum))
+            if values[name] is not None or name in _MINIMUMS:
+                values[name] = whole_number(name, values[name], minimum)
         check_flags(self, "shuffle", "add_eos", "drop_targetless_rows")
-        check_flags(self, *["add_bos"] * (self.add_bos is not None))
+        check_flags(
+            self, *(name for name in ("add_bos", "quoting") if values.get(name) is not None)
+        )
         for name in _TEXTS:
-            if not isinstance(value := getattr(self, name, None), str | None):
-                raise UserError(f"{name}={value!r} is not valid. Pass a string.")
+            if not isinstance(values.get(name), str | None):
+                raise UserError(f"{name}={values[name]!r} is not valid. Pass a string.")
         check_choice("batch_format", self.batch_format, FORMATS)
         check_choice("on_data_change", self.on_data_change, ("error", "restart"))
         check_choice("limit_by", self.limit_by, ("first", "sample"))
@@ -129,9 +120,14 @@ class Options(LightningDataModule):
         if self.split is not None:
             parse_split(self.split)
         for name in ("chunking", "eval_chunking"):
-            if (value := getattr(self, name)) is not None:
-                setattr(self, name, revive(name, value, Chunking))  # type: ignore[type-abstract]
-        self.skip_steps = [_step_range(pair) for pair in self.skip_steps or ()]
+            if values[name] is not None:
+                values[name] = revive(name, values[name], Chunking)  # type: ignore[type-abstract]
+        values["skip_steps"] = [_step_range(pair) for pair in self.skip_steps or ()]
+        passed = values.get("_passed", {})
+        if (transform := passed.get("transform")) is not None and not callable(transform):
+            raise UserError(f"transform={transform!r} is not valid. Pass a function.")
+        if not isinstance(key := passed.get("cache_key"), str | None) or key == "":
+            raise UserError(f'cache_key={key!r} is not valid. Pass text, like "news-v1".')
 
 
 def _step_range(pair: Any) -> tuple[int, int]:

@@ -2,40 +2,99 @@
 
 import inspect
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar, dataclass_transform
+from abc import ABCMeta
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY
+from inspect import Parameter
+from typing import Any, ClassVar, TypeVar, dataclass_transform, get_origin
 
 T = TypeVar("T", bound=type[Any])
 
 
 @dataclass_transform(eq_default=False)
-def generated_init(*, kw_only: bool = False, init: bool = True) -> Callable[[T], T]:
-    """Like `dataclass`, but the class is not left marked as one.
+def generated_init(
+    *, kw_only: bool = False, init: bool = True, without: Collection[str] = ()
+) -> Callable[[T], T]:
+    """Like `dataclass`, which Fabric would take for a container and copy.
 
-    Fabric takes dataclasses for containers and copies them, so `fabric.load` would restore a copy.
+    The constructor hands the arguments that it was given, by name, to `self._configure`.
     """
 
     def decorate(cls: T) -> T:
-        bases = [base for base in cls.__mro__[1:] if "_fields" in vars(base)]
-        for base in bases:
-            base.__dataclass_fields__ = base._fields  # type: ignore[attr-defined]
-        dataclass(init=init, eq=False, repr=False, kw_only=kw_only)(cls)
-        cls._fields = cls.__dataclass_fields__
-        for marked in (cls, *bases):
-            del marked.__dataclass_fields__
+        own = {}
+        kind: Any = Parameter.KEYWORD_ONLY if kw_only else Parameter.POSITIONAL_OR_KEYWORD
+        for name, annotation in inspect.get_annotations(cls).items():
+            if annotation is KW_ONLY:
+                kind = Parameter.KEYWORD_ONLY
+            elif get_origin(annotation) is not ClassVar:
+                default = vars(cls).get(name, Parameter.empty)
+                own[name] = Parameter(name, kind, default=default, annotation=annotation)
+        fields = sorted((own | getattr(cls, "_fields", {}) | own).values(), key=lambda p: p.kind)
+        cls._fields = {field.name: field for field in fields if field.name not in without}
         if init:
-            cls.__init__.__doc__ = _documented_arguments([*reversed(bases), cls])
+            cls.__init__ = _constructor(cls)
         return cls
 
     return decorate
 
 
-def _documented_arguments(classes: list[type]) -> str:
-    """One "Args" section from those of all the classes, for `help` and `--help`."""
+def _constructor(cls: Any) -> Callable[..., None]:
+    first = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
+    signature = inspect.Signature([first, *cls._fields.values()], return_annotation=None)
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            _, *given = signature.bind(self, *args, **kwargs).arguments.items()
+        except TypeError as error:
+            raise TypeError(f"{cls.__name__}() {error}") from None
+        self._configure(dict(given))
+
     entries = {
         match[1]: match[0]
-        for cls in classes
-        for match in re.finditer(r"^    (\w+): .*(\n {8}.*)*", inspect.getdoc(cls) or "", re.M)
+        for base in reversed(cls.__mro__)
+        for match in re.finditer(r"^    (\w+): .*(\n {8}.*)*", inspect.getdoc(base) or "", re.M)
+        if match[1] in cls._fields
     }
-    return "\n".join(["", "Args:", *entries.values()])
+    __init__.__doc__ = "\n".join(["", "Args:", *entries.values()])
+    __init__.__annotations__ = {name: field.annotation for name, field in cls._fields.items()}
+    __init__.__module__, __init__.__qualname__ = cls.__module__, f"{cls.__qualname__}.__init__"
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    return __init__
+
+
+class RecordsCall(ABCMeta):
+    """Tells an object the arguments of the call that makes it, those of a user's subclass too."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        instance: Any = cls.__new__(cls)  # type: ignore[call-overload]
+        instance._record(_named_arguments(cls, args, kwargs))
+        instance.__init__(*args, **kwargs)
+        instance._is_made = True
+        return instance
+
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        _, *parameters = inspect.signature(cls.__init__).parameters.values()
+        return inspect.Signature([p for p in parameters if p.name not in cls._unlisted])
+
+
+def _named_arguments(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What comes through *args has its names only in the constructor that it is passed on to."""
+    named: dict[str, Any] = {}
+    for init in (vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)):
+        signature = inspect.signature(init)
+        try:
+            bound = signature.bind_partial(None, *args, **kwargs)
+        except TypeError:  # the constructor itself will say what is wrong
+            break
+        bound.apply_defaults()
+        own, args, kwargs = dict([*bound.arguments.items()][1:]), (), {}
+        for name, parameter in signature.parameters.items():
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                args = own.pop(name, ())
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                kwargs = own.pop(name)
+        named = own | kwargs | named
+        if not args:
+            break
+    return named

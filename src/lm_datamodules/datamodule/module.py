@@ -1,0 +1,331 @@
+"""LMDataModule: it holds a corpus, and implements Lightning's hooks."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, ClassVar
+
+import torch
+from lightning import LightningDataModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.utils.data import DataLoader
+
+from .. import lightning_internals as internals
+from ..chunking import Chunking, Packed
+from ..corpus import Corpus
+from ..errors import UserError, check_choice, whole_number
+from ..isolation import guard_if_isolated
+from ..loading.batches import Batch
+from ..loading.dataset import RowDataset
+from ..loading.loaders import Workers, batch_loader, predict_loader
+from ..loading.ranks import Ranks, ambient_ranks, in_process_group
+from ..loading.run import Run, pace_for
+from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, PredictSampler
+from ..loading.state import DataState
+from ..split_names import SPLITS
+from ..tokenization import Tokenizer
+from .agreement import on_all_ranks
+from .arguments import Arguments
+from .feeds import CorpusFeed, MixedFeed, Speaker, existing, stand_in
+from .fit import FitLoader, FitSampler, add_callback
+from .means import ExactMeans
+from .options import Options
+from .progress import Progress
+from .signature import RecordsCall, generated_init
+from .text import Documents
+
+_NEEDED = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("test",)}
+# These change how rows are served, not what they are. Lightning's tuners set them during a run.
+_SERVING = ("batch_size", "eval_batch_size", "num_workers")
+
+
+@generated_init()
+class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
+    """The base of every corpus: tokenizes it once, then serves sharded, seeded, resumable rows.
+
+    A subclass implements `make_corpus`. For text that one function can yield, `documents` and
+    `corpus_key` will do instead.
+    """
+
+    #: The splits that `documents` knows, of "train", "val" and "test".
+    corpus_splits: ClassVar[tuple[str, ...]] = ("train",)
+    # For training and for evaluation.
+    _default_chunkings: ClassVar[tuple[Chunking, Chunking]] = Packed(), Packed()
+
+    def __post_init__(self) -> None:
+        LightningDataModule.__init__(self)
+        self.allow_zero_length_dataloader_with_multiple_devices = True
+        self._say = Speaker(type(self).__name__)
+        self._progress = Progress()
+        self._tokenizers: dict[Any, Tokenizer] = {}
+        self._made_feed: CorpusFeed | MixedFeed | None = None
+        self._datasets: dict[str, RowDataset] = {}
+        self._epochs: EpochSampler | None = None
+        self._is_just_prepared = self._is_set_up = False
+
+    save_hyperparameters = Arguments.save_hyperparameters
+
+    def make_corpus(self) -> Corpus | None:
+        """Where the text is. It is called again at each `prepare_data`."""
+        return None
+
+    def documents(self, split: str) -> Iterable[str]:
+        """The text of each document of one of the corpus's own splits, in one order every time."""
+        if (corpus := self.make_corpus()) is None:
+            raise NotImplementedError(f"{type(self).__name__} must implement documents(split).")
+        return filter(None, corpus._sources(self._corpus_feed().corpus)[split].rows())
+
+    def corpus_key(self) -> str | None:
+        """Text that changes whenever `documents` does. With None, each run tokenizes afresh."""
+        return None
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the largest id, added tokens included."""
+        return self._tokenizer.vocab_size
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with no special tokens added."""
+        return self._tokenizer.encode(text)
+
+    def decode(self, ids: Sequence[int] | torch.Tensor) -> str:
+        """The text of a row of ids, special tokens included. Ignored labels are left out."""
+        known = [id_ for id_ in map(int, ids) if id_ >= 0]
+        if known and max(known) >= self.vocab_size:
+            raise UserError(f"The id {max(known)} is outside the vocabulary of {self.vocab_size}.")
+        return self._tokenizer.decode(known)
+
+    @property
+    def train_dataset(self) -> RowDataset:
+        """The training rows, unshuffled."""
+        return self._dataset("train")
+
+    @property
+    def val_dataset(self) -> RowDataset:
+        """The validation rows."""
+        return self._dataset("val")
+
+    @property
+    def test_dataset(self) -> RowDataset:
+        """The test rows or, if there is no test split, the validation rows."""
+        return self._dataset("test")
+
+    def prepare_data(self, executor: Executor | None = None) -> None:
+        """Download and tokenize what the running stage needs or, outside a Trainer, everything.
+
+        Args:
+            executor: Runs the tasks, such as Dask's `client.get_executor()`. Its workers must see
+                the data and the cache at the same paths. By default they run in this process.
+        """
+        self._is_set_up = False
+        self._feed.refresh(lists_again=True)
+        for split in self._needed(self._running):
+            self._feed.dataset(split, self._seed, executor)
+        self._is_just_prepared = True
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the splits that `stage` needs or, with no stage, all of them."""
+        if not self._is_just_prepared:
+            self._feed.refresh(lists_again=False)
+        self._is_just_prepared = False
+        if self._running and in_process_group():
+            on_all_ranks(partial(self._open, stage))
+            add_callback(self.trainer, ExactMeans)
+        else:
+            self._open(stage)
+        if self._running:
+            self._is_set_up = True
+            internals.hide_warnings_with_no_remedy()
+            guard_if_isolated(self.trainer, map(self._dataset, self._needed(stage)), self.seq_len)
+        if self._running == "fit":
+            pace_for(self._start_run(self.trainer).order, self._ranks().size, self.batch_size)
+
+    def teardown(self, stage: str) -> None:
+        """Options may be changed again."""
+        self._is_set_up = False
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """This rank's share of each global batch. An epoch drops its last incomplete one."""
+        if self._running == "fit" and (run := self._progress.fit):
+            sampler = FitSampler(run, partial(getattr, self, "batch_size"), self._ranks)
+            return batch_loader(self.train_dataset, sampler, self._workers(), FitLoader)
+        order = self._feed.order(self.train_dataset, self._seed)
+        pace_for(order, self._ranks().size, self.batch_size)
+        # A loop that asks for a new loader each epoch must not get the same order each time.
+        epoch = self._epochs.epoch if self._epochs is not None else 0
+        self._epochs = EpochSampler(order, self.batch_size, self._ranks, epoch)
+        return batch_loader(self.train_dataset, self._epochs, self._workers())
+
+    def val_dataloader(self) -> Any:
+        """Every validation row once across the ranks, in equal numbers of batches."""
+        if self._running == "fit" and "val" not in self._feed.splits:
+            return []
+        if self._running == "fit" and not len(self.val_dataset):
+            warnings.warn(f"{self._no_rows('val')} Training goes on without it.", stacklevel=1)
+            return []
+        return self._eval_loaders(self._rows_to_evaluate("val"))
+
+    def test_dataloader(self) -> Any:
+        """Every test row once across the ranks, in equal numbers of batches."""
+        return self._eval_loaders(self._rows_to_evaluate("test"))
+
+    def predict_dataloader(self) -> Any:
+        """Every test row once across the ranks, with no filler."""
+        dataset = self._rows_to_evaluate("test")
+        return self._predict_loader(dataset.batch, len(dataset))
+
+    def iter_batches(
+        self, split: str = "train", *, rank: int | None = None, world_size: int | None = None
+    ) -> Iterator[Batch]:
+        """Batches without end, for a loop with no Trainer.
+
+        Training goes on from the last batch yielded, which `state_dict` records. Evaluation goes
+        round its rows in order.
+
+        Args:
+            split: "train", "val" or "test".
+            rank: With `world_size`, the share to take. By default, the process's own.
+            world_size: The number of shares.
+        """
+        check_choice("split", split, SPLITS)
+        ranks = self._ranks()
+        if (rank, world_size) != (None, None):
+            ranks = Ranks(whole_number("rank", rank, 0), whole_number("world_size", world_size))
+            whole_number("world_size", ranks.size, minimum=ranks.rank + 1)
+        if split == "train":
+            return self._progress.follow(self._start_run, partial(self._batches_of, ranks))
+        loader = self._eval_loader(self._rows_to_evaluate(split), lambda: ranks)
+        return chain.from_iterable(repeat(loader))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where training stands in the data, as plain values."""
+        return self._progress.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make training go on from a `state_dict`."""
+        checkpoint = internals.checkpoint_being_loaded(self.trainer)
+        if checkpoint is None:
+            self._progress.load(state_dict)
+        elif self._running == "fit" and (run := self._progress.fit):
+            run.restore(DataState.from_dict(state_dict))
+            run.realign(checkpoint, self._ranks().size, self.batch_size)
+
+    def __str__(self) -> str:
+        # Lightning's own makes every loader, and so would download the corpus.
+        lines = [f"{split}: {dataset.summary()}" for split, dataset in self._datasets.items()]
+        return "\n  ".join([type(self).__name__, *lines])
+
+    @property
+    def _feed(self) -> CorpusFeed | MixedFeed:
+        self._made_feed = self._made_feed or self._corpus_feed()
+        return self._made_feed
+
+    def _corpus_feed(
+        self, options: Options | None = None, tokenizers: dict[Any, Tokenizer] | None = None
+    ) -> CorpusFeed:
+        """A mixture passes its own keywords, and the tokenizers that its sources share."""
+        tokenizers = self._tokenizers if tokenizers is None else tokenizers
+        options = options or self._options()
+        return CorpusFeed(self._corpus, options, self._default_chunkings, tokenizers, self._say)
+
+    def _corpus(self) -> Corpus:
+        corpus = self.make_corpus()
+        if corpus is not None and type(self).documents is LMDataModule.documents:
+            return corpus
+        return Documents(type(self), self.documents, self.corpus_key(), corpus, self.corpus_splits)
+
+    def _apply_change(self, name: str) -> None:
+        if name not in _SERVING:
+            if self._running and self._is_set_up:
+                raise UserError(
+                    f"{name} cannot change while the Trainer runs. Stop, and resume from a "
+                    "checkpoint with the new value."
+                )
+            self._made_feed, self._datasets = None, {}
+        self._progress.is_stale = True
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        return self._feed.tokenizer
+
+    @property
+    def _seed(self) -> int:
+        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+
+    @property
+    def _running(self) -> str | None:
+        """What the Trainer is running now, if anything."""
+        if self.trainer is None or self.trainer.state.fn is None:
+            return None
+        running = self.trainer.state.status == "running"
+        return TrainerFn(self.trainer.state.fn).value if running else None
+
+    def _ranks(self) -> Ranks:
+        if self.trainer is None or self._running is None:
+            return ambient_ranks()
+        # Not the global rank: tensor-parallel peers need the same rows.
+        shares = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return Ranks(shares["rank"], shares["num_replicas"])
+
+    def _workers(self) -> Workers:
+        if self.trainer is None or self._running is None:
+            return Workers(self.num_workers, torch.cuda.is_available())
+        return Workers(self.num_workers, self.trainer.strategy.root_device.type == "cuda")
+
+    def _needed(self, stage: str | None) -> list[str]:
+        splits, wanted = self._feed.splits, _NEEDED[TrainerFn(stage).value] if stage else SPLITS
+        return [s for s in dict.fromkeys(stand_in(one, splits) for one in wanted) if s in splits]
+
+    def _open(self, stage: str | None) -> dict[str, dict[str, Any]]:
+        """Make the splits' datasets afresh, and describe them for comparing with other ranks."""
+        needed = self._needed(stage)
+        self._datasets = {key: rows for key, rows in self._datasets.items() if key not in needed}
+        settings = {"seed": self._seed, "shuffle": self.shuffle, "batch_size": self.batch_size}
+        return {split: self._dataset(split).identity() | settings for split in needed}
+
+    def _dataset(self, wanted: str) -> RowDataset:
+        if (split := existing(wanted, self._feed.splits, self._say)) not in self._datasets:
+            self._datasets[split] = self._feed.dataset(split, self._seed)
+            self._say(f"{split}: {self._datasets[split].summary()}")
+        return self._datasets[split]
+
+    def _no_rows(self, split: str) -> str:
+        return (
+            f"The {split} split is too short for one row of seq_len={self.seq_len}: "
+            f"{self._dataset(split).summary()}. Hold out more with split=, cut long documents "
+            'with split_by="position", or pass eval_chunking=Packed(keep_tail=True).'
+        )
+
+    def _rows_to_evaluate(self, split: str) -> RowDataset:
+        if not len(dataset := self._dataset(split)):
+            raise UserError(self._no_rows(split))
+        return dataset
+
+    def _eval_loaders(self, dataset: RowDataset) -> Any:
+        """A mixture has a loader for each source that has rows, by name."""
+        if (sources := getattr(dataset, "sources", None)) is None:
+            return self._eval_loader(dataset, self._ranks)
+        return {name: self._eval_loaders(rows) for name, rows in sources.items() if len(rows)}
+
+    def _eval_loader(self, dataset: RowDataset, ranks: Any) -> DataLoader[Any]:
+        sampler = EvalSampler(len(dataset), self.eval_batch_size or self.batch_size, ranks)
+        sampler.is_guarded = self._running is not None
+        return batch_loader(dataset, sampler, self._workers())
+
+    def _predict_loader(self, make_batch: Any, rows: int) -> DataLoader[Any]:
+        size = self.eval_batch_size or self.batch_size
+        return predict_loader(make_batch, PredictSampler(rows, self._ranks), size, self._workers())
+
+    def _start_run(self, trainer: Trainer | None = None) -> Run:
+        order = self._feed.order(self.train_dataset, self._seed)
+        self._save_argument("seed", self._seed)
+        may_restart = self.on_data_change == "restart"
+        return self._progress.start(order, self.skip_steps, may_restart, trainer)
+
+    def _batches_of(self, ranks: Ranks, run: Run) -> Iterator[Batch]:
+        run.go_on(pace_for(run.order, ranks.size, self.batch_size))
+        sampler = EndlessSampler(run, self.batch_size, lambda: ranks)
+        return iter(batch_loader(self.train_dataset, sampler, self._workers()))

@@ -1,0 +1,168 @@
+"""Every use of Lightning's private names. A new version of Lightning can break only this file."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lightning import LightningModule, Trainer
+from lightning.fabric.utilities.distributed import _InfiniteBarrier
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+
+_COUNTERS = ("ready", "started", "processed", "completed")
+_VALIDATION = "epoch_loop.val_loop.batch_progress"
+_WARNINGS_WITH_NO_REMEDY = (
+    # A batch is read faster than a worker could send it.
+    "The '.*' does not have many workers",
+    # The way to say that there is no validation split.
+    "Total length of `list` across ranks is zero",
+    # Lightning's own call into torch, for every loader.
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+)
+
+
+def patient_barrier() -> Any:
+    """A context that ends when all ranks have left it, however long that takes. It has a group."""
+    return _InfiniteBarrier()
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    return module._trainer
+
+
+def checkpoint_being_loaded(trainer: Trainer | None) -> dict[str, Any] | None:
+    return (trainer._checkpoint_connector._loaded_checkpoint or None) if trainer else None
+
+
+def wraps_weights(trainer: Trainer) -> bool:
+    """DDP's weights are whole, and a pass through it would shift when buffers are synced."""
+    wrapper = trainer.strategy.model
+    is_bare = wrapper is None or wrapper is trainer.lightning_module
+    return not (is_bare or isinstance(wrapper, DistributedDataParallel))
+
+
+def call_in_strategy(trainer: Trainer, function: Callable[..., T], *tensors: Tensor) -> T:
+    """Call `function` inside the wrapper that gathers sharded weights, if there is one."""
+    if not wraps_weights(trainer):
+        return function(*tensors)
+    strategy: Any = trainer.strategy
+    module = trainer.lightning_module
+    # Lightning can redirect the wrapper's forward only to an attribute of the module.
+    vars(module)["_redirected"] = function
+    try:
+        result: T = strategy._forward_redirection(strategy.model, module, "_redirected", *tensors)
+        return result
+    finally:
+        del vars(module)["_redirected"]
+
+
+def hide_warnings_with_no_remedy() -> None:
+    for message in _WARNINGS_WITH_NO_REMEDY:
+        warnings.filterwarnings("ignore", message)
+
+
+def steps_taken(trainer: Trainer) -> int:
+    # With manual optimization, `global_step` counts each optimizer's steps.
+    if trainer.lightning_module.automatic_optimization:
+        return trainer.global_step
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress.total
+    # A batch that `on_train_batch_start` turns down counts as processed, but not as started.
+    return int(min(batches.started, batches.processed))
+
+
+def epoch_has_ended(checkpoint: dict[str, Any]) -> bool:
+    if "loops" not in checkpoint:
+        return False
+    batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    is_done = batches["current"]["processed"] == batches["current"]["ready"]
+    return bool(batches["is_last_batch"] and is_done)
+
+
+def restart_validation(checkpoint: dict[str, Any]) -> None:
+    """Make a resumed validation whole: Lightning would skip the batches that it had counted."""
+    if progress := checkpoint.get("loops", {}).get("fit_loop", {}).get(_VALIDATION):
+        progress["current"] = dict.fromkeys(progress["current"], 0)
+
+
+def rewrite_counters(
+    trainer: Trainer, checkpoint: dict[str, Any], step: int, epoch: int, index: int, was_by: int
+) -> None:
+    """Have the fit go on at batch `index` of `epoch`. `was_by` is the saved run's accumulation."""
+    loop = checkpoint["loops"]["fit_loop"]
+    batches = loop["epoch_loop.batch_progress"]
+    total = batches["total"]["processed"]
+    if not trainer.lightning_module.automatic_optimization:
+        total = step
+    elif not batches["is_last_batch"]:
+        total -= batches["current"]["processed"] % was_by
+    # Mid-epoch, the counters are those of a checkpoint saved in `on_train_batch_end`.
+    is_open = int(index > 0)
+    epochs = _counters(epoch, ready=is_open, started=is_open)
+    loop["epoch_progress"] = {"total": epochs, "current": epochs}
+    loop["epoch_loop.batch_progress"] = {
+        "total": _counters(total, completed=-is_open),
+        "current": _counters(index, completed=-is_open),
+        "is_last_batch": False,
+    }
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step - is_open
+    loop.pop(_VALIDATION, None)
+
+
+def _counters(count: int, **offsets: int) -> dict[str, int]:
+    return {name: count + offsets.get(name, 0) for name in _COUNTERS}
+
+
+def start_epoch_afresh(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop.restarting = False
+
+
+def is_training_on(trainer: Trainer, sampler: object) -> bool:
+    return any(one is sampler for one in _samplers(trainer.fit_loop))
+
+
+def active_samplers(trainer: Trainer) -> list[Any]:
+    return _samplers(trainer._active_loop)
+
+
+def _samplers(loop: Any) -> list[Any]:
+    loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
+    return [getattr(loader, "sampler", None) for loader in loaders]
+
+
+def resize_epoch(trainer: Trainer, length: int) -> None:
+    loop: Any = trainer.fit_loop
+    if length == loop.max_batches or len(loop._combined_loader.flattened) > 1:
+        return
+    loop.max_batches = length
+    loop._combined_loader.limits = [length]
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+        trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
+    elif isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch:
+        trainer.val_check_batch = min(trainer.val_check_interval, length)
+    iter(loop._data_fetcher)
+
+
+def weigh_logged_values(trainer: Trainer, is_left_out: Callable[[], bool]) -> None:
+    """Have `self.log` count rows in floats, and pass over the batches that are left out."""
+    results: Any = trainer._results
+
+    def update(key: str, value: Any, batch_size: int) -> None:
+        metric = results[key]
+        before = getattr(metric, "value", None)
+        type(results).update_metrics(results, key, value, 0 if is_left_out() else batch_size)
+        if metric.is_tensor and metric.meta.on_epoch:
+            if is_left_out():
+                metric.value = before
+            if metric.meta.is_mean_reduction:
+                metric.cumulated_batch_size = metric.cumulated_batch_size.to(metric.value.dtype)
+
+    results.update_metrics = update
+
+
+def stop_weighing(trainer: Trainer) -> list[Any]:
+    """Undo `weigh_logged_values`, and return the logged values that it did not reach."""
+    results: Any = trainer._results
+    del results.update_metrics
+    return [one.value for one in results.values() if not one.is_tensor or one.meta.on_step]

@@ -1,0 +1,223 @@
+"""A corpus is apart from its DataModule, and no argument is accepted and then ignored."""
+
+import ast
+import copy
+import inspect
+import pickle
+import re
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback, LightningDataModule
+
+import lm_datamodules
+from lm_datamodules import (
+    Corpus,
+    HubDataModule,
+    LMDataModule,
+    MixtureDM,
+    Packed,
+    PromptDM,
+    TextFilesDM,
+    TokenFilesDM,
+)
+from lm_datamodules.tokenization import loading
+
+from support import quiet_trainer, stream_of, write_jsonl
+from support.processes import context
+from support.tokenizers import small_tokenizer
+from support.training import Recorder, numbered_data, numbers_of, write_numbered
+
+PACKAGE = Path(lm_datamodules.__file__).parent
+WHOLE = {"tokenizer": "byte", "split": (1, 0), "chunking": Packed(keep_tail=True), "seq_len": 8}
+# Each may import only from those before it.
+LAYERS = [
+    *("terminal", "errors", "reporting", "hashing", "split_names", "storage", "cache"),
+    *("tokenization", "sources", "store", "corpus", "chunking", "loading", "forward"),
+    *("lightning_internals", "isolation", "datamodule", "corpora", "model", "perplexity", "cli"),
+]
+
+
+def text_of(data):
+    return data.decode(stream_of(data)).replace("<|endoftext|>", "|")
+
+
+def imports_of(file):
+    """The full name of each module that it imports, or imports from."""
+    package = ["lm_datamodules", *file.relative_to(PACKAGE).parts[:-1]]
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else []
+            names = [node.module] if node.module else [alias.name for alias in node.names]
+            yield from (".".join([*base, name]) for name in names)
+
+
+def test_imports_point_one_way():
+    for file in PACKAGE.rglob("*.py"):
+        layer = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if layer in ("__init__", "__main__", "short_names"):
+            continue
+        allowed = LAYERS[: LAYERS.index(layer) + 1]
+        for first, *rest in (name.split(".") for name in imports_of(file)):
+            assert first != "lm_datamodules" or rest[0] in allowed, (file, rest)
+            assert first != "lightning" or "lightning_internals" in allowed, file
+
+
+def test_lightnings_private_names_stand_in_one_module():
+    private = re.compile(
+        r"\b(trainer|strategy|\w*loop|pl_module)\._[a-z]|from lightning.* _[A-Za-z]"
+    )
+    using = [file.name for file in PACKAGE.rglob("*.py") if private.search(file.read_text())]
+    assert using == ["lightning_internals.py"]
+
+
+@pytest.mark.parametrize("kind", [LMDataModule, HubDataModule, TextFilesDM, PromptDM, MixtureDM])
+def test_a_class_to_subclass_is_near_lightnings(kind):
+    assert kind.__mro__.index(LightningDataModule) <= 2
+
+
+def test_token_files_show_no_option_for_text():
+    shown = inspect.signature(TokenFilesDM).parameters
+    assert list(shown)[:3] == ["path", "tokenizer", "dtype"]
+    assert "seq_len" in shown
+    assert not {"add_bos", "add_eos", "split_by", "split_seed", "transform"} & set(shown)
+
+
+def test_a_corpus_of_parts_is_prepared_by_workers_and_cached(tmp_path):
+    class Counting(Corpus):
+        def key(self):
+            return "1"
+
+        def parts(self, split):
+            return range(3)
+
+        def read(self, part):
+            (tmp_path / f"read {part}").touch(exist_ok=False)
+            return [f"{part}a", {"text": f"{part}b", "other": 1}]
+
+    class CountingDM(LMDataModule):
+        def make_corpus(self):
+            return Counting()
+
+    with ProcessPoolExecutor(2, context) as pool:
+        CountingDM(**WHOLE).prepare_data(pool)
+    assert text_of(CountingDM(**WHOLE)) == "0a|0b|1a|1b|2a|2b|"
+
+
+def test_documents_of_a_subclass_are_the_ones_used(tmp_path):
+    class Loud(TextFilesDM):
+        def corpus_key(self):
+            return "1"
+
+        def documents(self, split):
+            return map(str.upper, super().documents(split))
+
+    for texts in (["a", "b"], ["c"]):
+        path = write_jsonl(tmp_path / "a.jsonl", texts)
+        assert text_of(Loud(path, **WHOLE)) == "".join(f"{text.upper()}|" for text in texts)
+
+    class Prompts(PromptDM):
+        def documents(self, split):
+            return ["a"]
+
+    with pytest.raises(ValueError, match="overrides documents"):
+        Prompts([("a", "b")], tokenizer="byte").setup()
+
+
+def test_a_subclass_keeps_its_own_transform_attribute():
+    class Own(LMDataModule):
+        def __init__(self, transform, **options):
+            super().__init__(**options)
+            self.transform = transform
+
+        def documents(self, split):
+            return map(self.transform, "ab")
+
+    assert text_of(Own(str.upper, **WHOLE)) == "A|B|"
+
+
+@pytest.fixture
+def sources(tmp_path):
+    paths = [write_numbered(tmp_path / f"{n}.txt", 200, first=n * 1000) for n in (1, 2)]
+    return lambda **options: {
+        "a": numbered_data(paths[0], **options),
+        "b": numbered_data(paths[1]),
+    }
+
+
+def test_a_conflict_with_a_source_names_both_values(sources, text_file):
+    with pytest.raises(ValueError, match='shuffle is False for source "a" and True'):
+        MixtureDM(sources(shuffle=False), shuffle=True)
+    with pytest.raises(ValueError, match="seq_len is 1024 for source .* and 8"):
+        MixtureDM([TextFilesDM(text_file, seq_len=1024)], seq_len=8)
+    source = TextFilesDM(text_file)
+    assert len(MixtureDM([source], tokenizer="byte", seq_len=8).train_dataset[0]["labels"]) == 8
+    assert source.seq_len == 1024
+
+
+def share_of_a(batches):
+    return sum(row < 2000 for batch in islice(batches, 10) for row in numbers_of(batch))
+
+
+def test_assigned_weights_are_honoured_even_in_the_middle_of_a_loop(sources):
+    data = MixtureDM(sources(), {"a": 70, "b": 30}, batch_size=10)
+    batches = data.iter_batches()
+    assert share_of_a(batches) == 70
+    data.weights = {"a": 1, "b": 99}
+    assert (share_of_a(batches), data.hparams.weights) == (1, {"a": 1, "b": 99})
+    data.weights["a"] = 99
+    assert share_of_a(data.train_dataloader()) == 50
+    with pytest.raises(ValueError, match="one number for each"):
+        data.weights = [1]
+    assert data.weights == {"a": 99, "b": 99}
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda data: pickle.loads(pickle.dumps(data))])
+def test_assigned_sizes_are_honoured(sources, clone):
+    original = sources()["a"]
+    original.setup()
+    data = clone(original)
+    data.seq_len = 8
+    data.hparams.batch_size = 3
+    assert next(iter(data.train_dataloader()))["input_ids"].shape == (3, 8)
+    assert (data.hparams.seq_len, data.batch_size, original.batch_size) == (8, 3, 8)
+    with pytest.raises(ValueError, match="seq_len=0"):
+        data.seq_len = 0
+
+
+def test_rows_cannot_change_under_a_running_trainer(sources):
+    class Meddles(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.datamodule.seq_len = 8
+
+    with pytest.raises(ValueError, match="seq_len cannot change while the Trainer runs"):
+        quiet_trainer(max_steps=2, callbacks=Meddles()).fit(Recorder(), sources()["a"])
+
+
+def test_a_mixture_loads_its_tokenizer_once(text_file, tmp_path, monkeypatch):
+    small_tokenizer().save_pretrained(folder := tmp_path / "tokenizer")
+    loads, load = [], loading._from_name
+    monkeypatch.setattr(loading, "_from_name", lambda name: loads.append(name) or load(name))
+    data = MixtureDM([TextFilesDM(text_file, tokenizer=folder, seq_len=8) for _ in range(5)])
+    data.prepare_data()
+    data.setup()
+    assert loads == [str(folder)]
+
+
+@pytest.mark.parametrize(("args", "ignore"), [((), ["password"]), (("user",), None)])
+def test_an_ignored_argument_is_not_saved(text_file, args, ignore):
+    class Private(TextFilesDM):
+        def __init__(self, path, user, password, **options):
+            super().__init__(path, **options)
+            self.save_hyperparameters(*args, ignore=ignore)
+
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Recorder(len), Private(text_file, "me", "hunter2", **WHOLE))
+    trainer.save_checkpoint("a.ckpt")
+    assert b"hunter2" not in Path("a.ckpt").read_bytes()
+    assert torch.load("a.ckpt", weights_only=True)["datamodule_hyper_parameters"]["user"] == "me"
