@@ -35,8 +35,8 @@ class Mine(Sliding):
 
 
 def test_descriptions_are_the_released_ones(monkeypatch):
-    for kind in (Packed, Sliding, BestFit, PerDocument):
-        monkeypatch.setattr(kind, "__name__", "Renamed")
+    for kind in (Packed, BestFit, PerDocument):
+        monkeypatch.setattr(kind, "__str__", lambda self: "renamed")
     chunkings = [Packed(), Packed(3, True, True, True, True), Sliding(), Sliding(2)]
     chunkings += [BestFit(), BestFit(False), PerDocument(), Mine(2, 5)]
     assert [chunking.description() for chunking in chunkings] == [

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..cache import read_json, write_json
 from ..errors import UserError
 from ..sources.base import Part
-from ..storage import Location
+from ..storage import Location, locate
 from ..tokenization import load_tokenizer
 from ..tokenization.loading import snapshot
 from .checksum import checksum, combine
@@ -45,11 +45,11 @@ class ShardTask:
 
     def __call__(self, on_progress: Callable[[int], object] | None = None) -> ShardRecord:
         """Write the shard, then a note beside it that lets a later build skip this task."""
-        if not self.path.parent.exists():
-            raise unshared_cache(self.path.parent)
+        if not (path := locate(self.path)).parent.exists():
+            raise unshared_cache(path.parent)
         count = skipped = filtered = total = 0
         all_ends = [np.empty(0, np.int64)]
-        with self.path.write() as file, closing(self._encoded()) as batches:
+        with path.write() as file, closing(self._encoded()) as batches:
             for ids, ends, skipped_at, filtered_at, characters in batches:
                 if self.limit is not None and len(ids) >= (room := self.limit - count):
                     ids, ends = ids[:room], np.append(ends[ends < room], room)
@@ -70,11 +70,11 @@ class ShardTask:
                 file.write(ends.astype("<i8").data)
             size = file.tell()
         documents, cut = sum(map(len, all_ends)), count == self.limit
-        tail = self.path.read(max(0, size - TAIL_BYTES)).hex()
+        tail = path.read(max(0, size - TAIL_BYTES)).hex()
         record = ShardRecord(
-            self.path.name, count, documents, skipped, f"{total:016x}", cut, tail, filtered
+            path.name, count, documents, skipped, f"{total:016x}", cut, tail, filtered
         )
-        write_json(self.path.with_suffix(".json"), record)
+        write_json(path.with_suffix(".json"), record)
         return record
 
     def _encoded(self) -> Generator[_Tokens, None, None]:
@@ -82,7 +82,7 @@ class ShardTask:
         ahead = _BATCHES_AT_ONCE if self.limit is None else 0
         running: deque[Future[_Tokens]] = deque()
         given = self.encoding
-        encoding = _read_encoding(given) if isinstance(given, Location) else given
+        encoding = given if isinstance(given, Encoding) else _read_encoding(given)
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as threads:
             for pieces in in_batches(self.part.read(), encoding.tokenizer):
                 running.append(threads.submit(_encode, pieces, encoding))
