@@ -136,7 +136,7 @@ def in_blocks(rows: Iterable[Text]) -> Iterator[list[Text]]:
     size = 0
     for row in rows:
         block.append(row)
-        size += len(row or "") + 16
+        size += 16 if row is None else len(row) + 16
         if size >= BLOCK_BYTES:
             yield block
             block, size = [], 0

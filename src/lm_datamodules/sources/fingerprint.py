@@ -51,7 +51,7 @@ def is_installed(module: str) -> bool:
         return False
     if spec.origin in ("built-in", "frozen"):
         return True
-    roots = [*site.getsitepackages(), site.getusersitepackages(), Path(random.__file__).parent]
+    roots = [*site.getsitepackages(), site.getusersitepackages(), str(Path(random.__file__).parent)]
     places = [spec.origin] if spec.origin else spec.submodule_search_locations or []
     return any(
         "site-packages" in path.parts or any(map(path.is_relative_to, roots))
