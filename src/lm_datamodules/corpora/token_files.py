@@ -38,8 +38,8 @@ class TokenFilesDM(LMDataModule):
         test_path: The test files.
     """
 
-    path: PathsLike
-    tokenizer: TokenizerLike | None = None  # type: ignore[misc]
+    path: PathsLike  # type: ignore[misc]
+    tokenizer: TokenizerLike | None = None
     dtype: str | Any | None = None
     _: KW_ONLY
     val_path: PathsLike | None = None

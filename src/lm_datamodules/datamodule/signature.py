@@ -6,7 +6,7 @@ from abc import ABCMeta
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY
 from inspect import Parameter
-from typing import Any, ClassVar, TypeVar, dataclass_transform, get_origin
+from typing import Any, TypeVar, dataclass_transform
 
 T = TypeVar("T", bound=type[Any])
 
@@ -23,10 +23,11 @@ def generated_init(
     def decorate(cls: T) -> T:
         own = {}
         kind: Any = Parameter.KEYWORD_ONLY if kw_only else Parameter.POSITIONAL_OR_KEYWORD
-        for name, annotation in inspect.get_annotations(cls).items():
+        annotations: dict[str, Any] = inspect.get_annotations(cls)
+        for name, annotation in annotations.items():
             if annotation is KW_ONLY:
                 kind = Parameter.KEYWORD_ONLY
-            elif get_origin(annotation) is not ClassVar:
+            elif not str(annotation).startswith("typing.ClassVar"):
                 default = vars(cls).get(name, Parameter.empty)
                 own[name] = Parameter(name, kind, default=default, annotation=annotation)
         fields = sorted((own | getattr(cls, "_fields", {}) | own).values(), key=lambda p: p.kind)
@@ -65,8 +66,8 @@ def _constructor(cls: Any) -> Callable[..., None]:
 class RecordsCall(ABCMeta):
     """Tells an object the arguments of the call that makes it, those of a user's subclass too."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        instance: Any = cls.__new__(cls)  # type: ignore[call-overload]
+    def __call__(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        instance = cls.__new__(cls)
         instance._record(_named_arguments(cls, args, kwargs))
         instance.__init__(*args, **kwargs)
         instance._is_made = True

@@ -49,4 +49,4 @@ class Documents(Corpus):
         return sources
 
     def _cuts_tokens(self, split_by: str | None) -> bool:
-        return (self.beneath or super())._cuts_tokens(split_by)
+        return (self.beneath or Corpus())._cuts_tokens(split_by)
