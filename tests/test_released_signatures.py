@@ -9,6 +9,7 @@ import pytest
 
 import lm_datamodules
 
+from support import sentences, write_jsonl
 from support.signatures import flags_of, parameters_of
 
 PINNED = json.loads(Path(__file__).with_name("released_signatures.json").read_text())
@@ -19,6 +20,10 @@ for names, facts in PINNED["names"].items():
             FACTS.setdefault(name, {}).setdefault(member, []).extend([parameter] * bool(parameter))
 # Still accepted, since saved configs hold them, but no longer shown.
 HIDDEN = {"TokenFilesDM": {"add_bos", "add_eos", "split_by", "split_seed"}}
+# Leaving these out meant "as the sources have it", and still does. None now stands for that.
+for parameter in FACTS["MixtureDM"]["__init__"]:
+    if parameter[0] in ("shuffle", "add_eos", "split_seed"):
+        parameter[3] = "None"
 
 
 def breaks(released, function, hidden=()):
@@ -87,6 +92,16 @@ def test_every_released_default_can_be_passed_and_read_back(name, text_file):
     assert [
         key for key in arguments.keys() - HIDDEN.get(name, set()) if not hasattr(data, key)
     ] == []
+
+
+def test_a_mixture_leaves_unset_options_to_its_sources(tmp_path):
+    options = {"shuffle": False, "add_eos": False, "split_seed": 7}
+    path = write_jsonl(tmp_path / "notes.jsonl", sentences(200))
+    source = lm_datamodules.TextFilesDM(path, tokenizer="byte", seq_len=8, seed=1, **options)
+    mixture = lm_datamodules.MixtureDM([source], seed=1)
+    for split in ("train", "val"):
+        alone, mixed = (next(data.iter_batches(split)) for data in (source, mixture))
+        assert mixed["input_ids"].tolist() == alone["input_ids"].tolist()
 
 
 @pytest.mark.parametrize("command", PINNED["flags"])
