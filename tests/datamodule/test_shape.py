@@ -11,12 +11,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from lightning import Callback, LightningDataModule
 
 import lm_datamodules
 from lm_datamodules import (
     Corpus,
     HubDataModule,
+    HuggingFaceDM,
     LMDataModule,
     MixtureDM,
     Packed,
@@ -221,3 +223,76 @@ def test_an_ignored_argument_is_not_saved(text_file, args, ignore):
     trainer.save_checkpoint("a.ckpt")
     assert b"hunter2" not in Path("a.ckpt").read_bytes()
     assert torch.load("a.ckpt", weights_only=True)["datamodule_hyper_parameters"]["user"] == "me"
+
+
+def test_a_source_replaced_in_place_is_honoured():
+    files = [write_jsonl(Path(f"{word}.jsonl"), [word]) for word in ("old", "new")]
+    data = MixtureDM({"a": TextFilesDM(files[0], **WHOLE)})
+    data.setup()
+    data.sources["a"] = TextFilesDM(files[1], **WHOLE)
+    assert data.decode(data.train_dataset[0]["input_ids"]).startswith("new")
+
+
+def test_a_shallow_copy_has_its_own_hparams(sources):
+    original = sources()["a"]
+    clone = copy.copy(original)
+    clone.hparams.batch_size = 3
+    assert (clone.batch_size, original.batch_size, original.hparams.batch_size) == (3, 8, 8)
+
+
+def test_a_subclass_keeps_its_own_attribute_named_transform():
+    class Cased(LMDataModule):
+        def __init__(self):
+            super().__init__(**WHOLE)
+            self.transform = "lower"
+
+        def documents(self, split):
+            return [getattr("Word", self.transform)()]
+
+    data = Cased()
+    data.transform = "upper"
+    assert text_of(data) == "WORD|"
+
+
+def first_rows(data):
+    rows = data.train_dataset.sources.values()
+    return [data.decode(source[0]["input_ids"])[:3] for source in rows]
+
+
+def streamed(word, **options):
+    rows = Dataset.from_dict({"text": [word]}).to_iterable_dataset()
+    return HuggingFaceDM(rows, **WHOLE, **options)
+
+
+def test_a_mixtures_cache_key_names_no_dataset():
+    both = [streamed("aaa"), streamed("bbb")]
+    data = MixtureDM(both, transform=lambda record: record["text"], cache_key="v1")
+    assert first_rows(data) == ["aaa", "bbb"]
+    with pytest.raises(ValueError, match="each source its own key"):
+        MixtureDM(both, cache_key="v1")
+
+
+def test_a_sources_cache_key_does_not_stand_for_the_mixtures_transform():
+    source = streamed("Abc", cache_key="rows")
+    assert first_rows(MixtureDM([source], transform=lambda r: r["text"].lower())) == ["abc"]
+    assert first_rows(MixtureDM([source], transform=lambda r: r["text"].upper())) == ["ABC"]
+
+
+def test_a_mixtures_transform_does_not_pass_over_token_files():
+    with pytest.raises(ValueError, match='"tokens" has no text'):
+        MixtureDM({"tokens": TokenFilesDM("a.npy")}, transform=str)
+
+
+def test_an_edit_between_two_splits_is_not_cached_as_the_old_function(text_file):
+    word = ["old"]
+
+    def make():
+        return TextFilesDM(text_file, val_path=held, transform=lambda _: word[0], **options)
+
+    held, options = write_jsonl(Path("held.jsonl"), ["text"]), WHOLE | {"split": None}
+    data = make()
+    assert data.decode(data.train_dataset[0]["input_ids"]).startswith("old")
+    word[0] = "new"
+    assert data.decode(data.val_dataset[0]["input_ids"]).startswith("new")
+    word[0] = "old"
+    assert data.decode(make().val_dataset[0]["input_ids"]).startswith("old")

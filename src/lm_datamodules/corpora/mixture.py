@@ -15,7 +15,8 @@ from ..tokenization import Tokenizer, TokenizerLike
 
 # These are about serving the mixed rows. Any other keyword is about a source's own.
 _MIXTURE_ONLY = {
-    *("batch_size", "eval_batch_size", "num_workers", "seed", "skip_steps", "on_data_change")
+    *("batch_size", "eval_batch_size", "num_workers", "seed", "skip_steps", "on_data_change"),
+    "cache_key",  # on a source it may name the dataset, which no two may share
 }
 # Configs that version 0.1 saved spell these out, where it meant to leave them to the sources.
 _ONCE_DEFAULTS = {"shuffle": True, "add_eos": True, "split_seed": 0}
@@ -91,7 +92,7 @@ class MixtureDM(LMDataModule):
 
     def _stamp(self) -> object:
         """It changes with an edit in place, which no assignment announces."""
-        return plain(self.weights), {n: data._edits for n, data in _named(self.sources).items()}
+        return plain(self.weights), {n: (dm, dm._edits) for n, dm in _named(self.sources).items()}
 
     def _kept_sources(self) -> Any:
         """As DataModules, where a checkpoint gave their descriptions."""
@@ -104,6 +105,17 @@ class MixtureDM(LMDataModule):
         if isinstance(source, MixtureDM):
             raise UserError(f'Source "{name}" is a mixture. Pass its sources instead.')
         ours, theirs = self._options(), source._options()
+        if ours.transform is not None:
+            if "transform" not in source._fields:
+                raise UserError(
+                    f'Source "{name}" has no text for transform=. Pass it to the other sources.'
+                )
+            vars(theirs)["transform_key"] = ours.cache_key
+        elif ours.cache_key is not None:
+            raise UserError(
+                "A mixture's cache_key= stands for its transform=, and it has none. Give each "
+                "source its own key."
+            )
         is_old = self._is_spelled_out and all(
             self._passed.get(o) is not None for o in _ONCE_DEFAULTS
         )

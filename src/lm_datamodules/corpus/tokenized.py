@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,6 +36,8 @@ class Settings:
     pad_token: str | None
     transform: Callable[[dict[str, Any]], Any] | None
     cache_key: str | None
+    # The same, unless the function is a mixture's.
+    transform_key: str | None
     split: str | Sequence[float] | None
     split_seed: int
     split_by: str | None
@@ -79,10 +82,10 @@ class TokenizedCorpus:
     def portions(self) -> dict[str, Portion]:
         return portions_of(self.origins, self.settings.split)
 
-    @property
+    @cached_property
     def transform(self) -> Transform | None:
         function = self.settings.transform
-        return None if function is None else Transform(function, self.settings.cache_key)
+        return None if function is None else Transform(function, self.settings.transform_key)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -96,7 +99,8 @@ class TokenizedCorpus:
         if spec == "char":
             lacks_bos = (settings.add_bos or settings.needs_bos) and not settings.bos_token
             needs_marker = bool(lacks_bos or (settings.add_eos and not settings.eos_token))
-            alphabet = alphabet_of(list(self.origins.values()), self.cache)
+            with self._reading():
+                alphabet = alphabet_of(list(self.origins.values()), self.cache)
             spec = CharTokenizer(alphabet, with_marker=needs_marker)
         if (spec, tokens) not in self._tokenizers:
             self._tokenizers[spec, tokens] = load_shared_tokenizer(spec, self.cache, *tokens)
@@ -105,7 +109,7 @@ class TokenizedCorpus:
     def refresh(self, lists_again: bool) -> None:
         """The files, or the repository's commit, may have changed since this object last looked."""
         self._stores = {key: store for key, store in self._stores.items() if store.is_temporary}
-        for name in ("corpus", "origins", "portions", "tokenizer") * lists_again:
+        for name in ("corpus", "origins", "portions", "tokenizer", "transform") * lists_again:
             vars(self).pop(name, None)
 
     def markers(self, with_eos: bool = True) -> tuple[int | None, int | None]:
@@ -157,5 +161,9 @@ class TokenizedCorpus:
 
     def _tokens(self, portion: Portion, limit: int | None, executor: Executor | None) -> TokenStore:
         if (portion, limit) not in self._stores:
-            self._stores[portion, limit] = self.corpus._tokens(self, portion, limit, executor)
+            with self._reading():
+                self._stores[portion, limit] = self.corpus._tokens(self, portion, limit, executor)
         return self._stores[portion, limit]
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return self.transform.in_use() if self.transform else nullcontext()

@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from inspect import Parameter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from lightning.fabric.utilities.data import AttributeDict
 
@@ -59,7 +59,7 @@ class Arguments(Options):
     def __setattr__(self, name: str, value: object) -> None:
         if name not in self._fields or "_passed" not in vars(self):
             super().__setattr__(name, value)
-        elif name in _ONLY_IF_PASSED and not self._is_made:
+        elif name in _ONLY_IF_PASSED and self._is_of_subclass(name):
             vars(self)[name] = value
         elif not (_is_same(value, getattr(self, name)) and name in self._passed):
             before = dict(vars(self))
@@ -74,6 +74,18 @@ class Arguments(Options):
             self._edits += 1
             if self._is_made:
                 self._save_argument(name, value)
+
+    def __copy__(self) -> Self:
+        """With `hparams` of its own, since assigning to the copy changes them."""
+        clone = type(self).__new__(type(self))
+        saved = _Hyperparameters(vars(self)["_hparams"])
+        vars(saved)["_owner"] = clone
+        vars(clone).update(vars(self), _hparams=saved)
+        return clone
+
+    def _is_of_subclass(self, name: str) -> bool:
+        is_defined = name in vars(self) or getattr(type(self), name) is not None
+        return not self._is_made or (is_defined and name not in self._passed)
 
     def _record(self, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items():

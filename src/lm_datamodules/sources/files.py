@@ -33,7 +33,8 @@ class FileSource(Source):
         return [TextFile(path, self.options, self.quoting, is_own=True) for path in self.paths]
 
     def identity(self) -> object:
-        identity = {"files": [file_identity(path) for path in self.paths], **self.options.key}
+        stamps = [file_identity(path) for path in self.paths]
+        identity: dict[str, object] = {"files": stamps, **self.options.key}
         if any(is_read_anew(file, self.cache) for file in self.files):
             identity |= {"reader": 2, "quoting": self.quoting}
         return identity

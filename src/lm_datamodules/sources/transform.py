@@ -1,6 +1,7 @@
 """The user's function from a record to its text, and the source that it makes of another."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +18,13 @@ class Transform:
             raise UserError(f"transform={function!r} is not valid. Pass a function of a record.")
         self._function = Portable(function)
         self._identity = None if cache_key is None else {"cache_key": cache_key}
+        self._as_left: str | None = None
 
     def __call__(self, record: Any) -> Any:
         return self._function.function(record)
 
     def identity(self) -> object:
-        """Found once, since running the function may change what it closes over."""
+        """Kept, since running the function may change what it closes over."""
         if self._identity is None:
             try:
                 self._identity = {"fingerprint": fingerprint(self._function.function)}
@@ -33,6 +35,23 @@ class Transform:
                     'cache_key="its-name-v1", and change that whenever its results change.'
                 ) from error
         return self._identity
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A change between two uses is the user's edit, and must not go under the old identity."""
+        if self._as_left is not None and self._as_left != self._fingerprint_now():
+            self._identity = None
+        self._as_left = None
+        try:
+            yield
+        finally:
+            if "fingerprint" in (self._identity or ()):
+                self._as_left = self._fingerprint_now()
+
+    def _fingerprint_now(self) -> str:
+        with suppress(Exception):  # it may have opened a connection on its first call
+            return fingerprint(self._function.function)
+        return ""
 
     def at(self, record: Any, place: Place) -> Any:
         """The result, or an error that says which record it was."""
