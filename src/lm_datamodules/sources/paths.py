@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TypeAlias
 
 from ..cache import CACHE_TAG
 from ..errors import MissingFileError, UserError
+from ..storage import locate
 
 # In this order, since a command line takes any value for a PathLike, and would make a list text.
 PathsLike: TypeAlias = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
@@ -101,13 +101,7 @@ def natural_key(path: Path) -> list[tuple[list[str | int], str]]:
 
 def file_identity(path: Path) -> list[str | int]:
     """Changes with any edit: tools can set a file's modification time back, but not its ctime."""
-    stat = path.stat()
-    # An edit in the same tick of the file system's clock would go unseen, so let that tick pass.
-    tick = 2.0 if stat.st_ctime_ns % 10**9 == 0 else 0.02
-    if 0 < (wait := stat.st_ctime + tick - time.time()) <= tick:
-        time.sleep(wait)
-        stat = path.stat()
-    return [os.fspath(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return locate(path).identity()
 
 
 @lru_cache(maxsize=64)
