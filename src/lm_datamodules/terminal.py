@@ -1,5 +1,14 @@
 """Making text, such as a file's name, safe to show."""
 
+import re
+
+_URL = re.compile(r"(\w://)(?:[^/\s@]*:[^/\s@]*@)?([^\s?'\"<>]*)(\?[^\s'\"<>=]*=[^\s'\"<>]*)?")
+
+
+def without_secrets(text: str) -> str:
+    """`text` with the password and the query string taken out of each URL in it."""
+    return _URL.sub(r"\1\2", text) if "://" in text else text
+
 
 def printable(text: str) -> str:
     """`text` with control codes and stray bytes spelled out, so that none acts on a terminal."""
@@ -7,4 +16,5 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
+    """For a message."""
+    return "\n".join(map(printable, without_secrets(text).split("\n")))

@@ -125,6 +125,8 @@ class MixtureDM(LMDataModule):
                 continue
             if source._passed.get(option) is not None and _differ(value, own):
                 value, own = (getattr(one, "name", one) for one in (value, own))
+                if option == "storage_options":
+                    value, own = "another", "one thing"
                 raise UserError(
                     f'{option} is {own} for source "{name}" and {value} for the mixture. Give it '
                     "in one place."

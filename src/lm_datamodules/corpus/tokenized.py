@@ -44,6 +44,7 @@ class Settings:
     max_train_tokens: int | None
     max_eval_tokens: int | None
     limit_by: str
+    storage_options: Mapping[str, Any] | None
     cache_dir: str | os.PathLike[str] | None
     # Without a limit, holding out documents would read all of a corpus of any size.
     held_out_tokens: int

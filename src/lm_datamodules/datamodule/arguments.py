@@ -91,11 +91,12 @@ class Arguments(Options):
         for name, value in arguments.items():
             if isinstance(value, str) and value == NOT_SAVED:
                 raise UserError(
-                    f"{name} was an object, which a checkpoint does not hold. Pass it again: "
+                    f"{name} was an object or a secret, which no checkpoint holds. Pass it again: "
                     f"load_from_checkpoint(path, {name}=...)."
                 )
         # Saved, but not logged: a logger refuses a name that the model has too, such as `seed`.
         saved = _Hyperparameters({name: plain(value) for name, value in arguments.items()})
+        saved.pop("storage_options", None)
         vars(saved)["_owner"], vars(self)["_hparams"] = self, saved
 
     def _configure(self, given: dict[str, Any]) -> None:
@@ -147,6 +148,7 @@ class _Hyperparameters(AttributeDict):
         elif owner is not None and owner._is_made and name in vars(owner):
             setattr(owner, name, value)
         super().__setitem__(name, plain(value))
+        self.pop("storage_options", None)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for name, value in dict(*args, **kwargs).items():

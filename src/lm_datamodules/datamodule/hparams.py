@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..chunking import Chunking
 from ..errors import UserError
+from ..storage.urls import is_url, without_secrets
 
 T = TypeVar("T")
 
@@ -23,7 +24,8 @@ def plain(value: object) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str | os.PathLike):
-        return str(os.fspath(value))
+        text = str(os.fspath(value))
+        return NOT_SAVED if is_url(text) and without_secrets(text) != text else text
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, np.ndarray | np.generic | Tensor):

@@ -200,6 +200,24 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         loader = self._eval_loader(self._rows_to_evaluate(split), lambda: ranks)
         return chain.from_iterable(repeat(loader))
 
+    def export(
+        self,
+        destination: str | os.PathLike[str],
+        *,
+        format: str = "lm-datamodules",
+        executor: Executor | None = None,
+    ) -> None:
+        """Write every split's tokens to a folder that `TokenFilesDM` reads with nothing else.
+
+        Args:
+            destination: A folder or a URL. An interrupted export to it is resumed.
+            format: Or "megatron" or "nanogpt", for those tools' own readers.
+            executor: Its workers write straight to the destination, and need no shared disk.
+        """
+        from .export import export_data
+
+        export_data(self, destination, format, executor)
+
     def state_dict(self) -> dict[str, Any]:
         """Where training stands in the data, as plain values."""
         return self._progress.state_dict()

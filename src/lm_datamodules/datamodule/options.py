@@ -1,7 +1,7 @@
 """The keywords that every DataModule takes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..chunking import Chunking
@@ -68,6 +68,8 @@ class Options:
         skip_steps: Pairs (first, stop). Step `first` takes the rows that step `stop` would have.
         on_data_change: What to do with a checkpoint of other data: "error", or "restart" the data.
         num_workers: Loader processes. Reading a batch is faster than sending it through a pipe.
+        storage_options: Credentials and settings for URLs, where the environment's will not do.
+            They are never saved.
         cache_dir: By default, $LM_DATAMODULES_CACHE, or else the user's cache folder.
     """
 
@@ -98,6 +100,7 @@ class Options:
     skip_steps: Sequence[tuple[int, int]] = ()
     on_data_change: Literal["error", "restart"] = "error"
     num_workers: int = 0
+    storage_options: Mapping[str, Any] | None = None
     cache_dir: str | os.PathLike[str] | None = None
 
     def _check_options(self) -> None:
@@ -123,6 +126,8 @@ class Options:
             if values[name] is not None:
                 values[name] = revive(name, values[name], Chunking)  # type: ignore[type-abstract]
         values["skip_steps"] = [_step_range(pair) for pair in self.skip_steps or ()]
+        if not isinstance(self.storage_options, Mapping | None):
+            raise UserError('storage_options= is not valid. Pass a dict, like {"region": "eu"}.')
         passed = values.get("_passed", {})
         if (transform := passed.get("transform")) is not None and not callable(transform):
             raise UserError(f"transform={transform!r} is not valid. Pass a function.")
