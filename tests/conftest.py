@@ -11,6 +11,7 @@ from support import sentences
 from support.dataset_api import DatasetApi
 from support.hub import serving
 from support.made_up import write_repositories
+from support.s3 import s3, s3_endpoint  # noqa: F401
 
 TESTS = Path(__file__).parent
 SHARED = TESTS.parents[1] / "shared"
