@@ -10,7 +10,8 @@ inherit:
             ...                                     # AWS_ENDPOINT_URL is the proxy's in here
             proxy.counts()["requests"]
 
-`s3.store` is an obstore store at `s3.url` that never goes through a proxy. Unsigned reads are allowed.
+`s3.store` is an obstore store at `s3.url` that never goes through a proxy.
+The server allows unsigned reads.
 """
 
 import contextlib
