@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ class Location(ABC):
     """A file or a folder. It holds no connection, so it can be sent to any process."""
 
     address: str
+    is_remote: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return self.address
@@ -70,6 +71,10 @@ class Location(ABC):
     @abstractmethod
     def names(self) -> list[str]:
         """What this folder holds."""
+
+    @abstractmethod
+    def walk(self) -> list[Self]:
+        """Every file beneath this folder, in order. None, if it is no folder."""
 
 
 class Region(NamedTuple):

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 import pyarrow as pa
@@ -71,6 +71,11 @@ class LocalFile(Location):
 
     def names(self) -> list[str]:
         return os.listdir(self.address)
+
+    def walk(self) -> list[Self]:
+        tree = os.walk(self.address)
+        paths = (os.path.join(folder, name) for folder, _, names in tree for name in names)
+        return [type(self)(path) for path in sorted(paths)]
 
 
 def expect_random_reads(array: Any) -> Any:
