@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,15 @@ CACHE_TAG = "CACHEDIR.TAG"
 
 def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
     chosen = cache_dir or os.environ.get("LM_DATAMODULES_CACHE")
+    # A Path has lost one of the two slashes.
+    if chosen and re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(chosen)):
+        name = "cache_dir=" if cache_dir else "LM_DATAMODULES_CACHE="
+        scheme = os.fspath(chosen).partition(":")[0]
+        raise UserError(
+            f"{name} is a URL ({scheme}://...), but the cache is a folder on a disk. Pass a local "
+            "folder. To keep tokens in a bucket, write them there with data.export(url) or "
+            "`lm-datamodules export`, and train on TokenFilesDM(url)."
+        )
     return Path(chosen or user_cache_path("lm-datamodules")).expanduser().absolute()
 
 

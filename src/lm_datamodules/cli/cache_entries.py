@@ -18,6 +18,7 @@ from ..store.manifest import MANIFEST, Manifest
 _KEY = re.compile("[0-9a-f]{24}")
 _SMALL_FOLDERS = {
     "alphabets": 'the characters of corpora, for "char"',
+    "contents": "hashes of local files, by which moved ones are recognised",
     "downloads": "files from outside the Hub",
     "listings": "file lists of Hub repositories, which offline runs need, and checks of files",
     "plans": "row plans of BestFit and PerDocument",

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..cache import build_lock, digest_of, read_json, write_json
+from ..cache import build_lock, read_json, write_json
 from .base import LongText, Source
+from .contents import Contents
 
 
 def alphabet_of(sources: list[Source], cache: Path) -> str:
@@ -12,11 +13,14 @@ def alphabet_of(sources: list[Source], cache: Path) -> str:
     identities = [source.identity() for source in sources]
     if None in identities:
         return _scan(sources)
-    path = cache / "alphabets" / f"{digest_of(identities)}.json"
-    if (known := read_json(path)) is None:
+    contents, folder = Contents(identities, cache), cache / "alphabets"
+    if (known := read_json(path := folder / f"{contents.key}.json")) is None:
+        if key := contents.find(lambda key: read_json(folder / f"{key}.json") is not None):
+            return str(read_json(folder / f"{key}.json")["characters"])
         with build_lock(path):
             known = {"format": 1, "characters": _scan(sources)}
             write_json(path, known)
+    contents.note()
     return str(known["characters"])
 
 

@@ -1,14 +1,16 @@
 """Local files as a source."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .base import Block, CutPoints, Part, PartOfParts, Records, Source
+from .base import BLOCK_BYTES, Block, CutPoints, Part, PartOfParts, Records, Source
+from .contents import Stamp
 from .file_checks import is_read_anew
 from .formats import TextFile, TextOptions, format_of, read_file
-from .paths import file_identity
+from .formats.compression import suffixes_of
+from .formats.kinds import kind_of
 
 # A task, and so a shard, holds about this much text; more, where that would make too many.
 TASK_BYTES = 32 * 2**20
@@ -33,7 +35,7 @@ class FileSource(Source):
         return [TextFile(path, self.options, self.quoting, is_own=True) for path in self.paths]
 
     def identity(self) -> object:
-        stamps = [file_identity(path) for path in self.paths]
+        stamps = [Stamp(path, suffixes_of(path)) for path in self.paths]
         identity: dict[str, object] = {"files": stamps, **self.options.key}
         if any(is_read_anew(file, self.cache) for file in self.files):
             identity |= {"reader": 2, "quoting": self.quoting}
@@ -61,6 +63,21 @@ class FileSource(Source):
 def estimate_text_bytes(path: Path, file_bytes: int) -> int:
     """Typical ratios for prose. They size the tasks, so changing them changes the shards."""
     return int(file_bytes * _RATIOS.get(path.suffix.lower(), 1))
+
+
+def bytes_behind(parts: Iterable[Part], sizes: Mapping[str, int]) -> dict[str, int]:
+    """How many bytes from the start of each file in `sizes` decide the text of these first parts."""
+    lengths: dict[str, int] = {}
+    for part in parts:
+        if isinstance(part, PartOfParts):
+            lengths |= bytes_behind(part.parts, sizes)
+        elif not isinstance(part, _FilePart):
+            return dict(sizes)
+        elif size := sizes.get(path := str(part.file.path)):
+            stop = part.stop if kind_of(part.file) in (".txt", ".jsonl") else None
+            # Whether a document may be cut at `stop` depends on what follows.
+            lengths[path] = size if stop is None else min(size, stop + BLOCK_BYTES)
+    return lengths
 
 
 @dataclass

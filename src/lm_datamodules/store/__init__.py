@@ -1,7 +1,7 @@
 """Tokens on disk: one stream of ids and the places where documents end."""
 
-from .builder import prepare_store
 from .recipe import Recipe
+from .recognition import prepare_store
 from .sample import sample_of
 from .shared_tokenizer import load_shared_tokenizer
 from .token_store import TokenStore

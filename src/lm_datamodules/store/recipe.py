@@ -36,10 +36,14 @@ class Recipe:
     def encoding(self) -> Encoding:
         return Encoding(self.tokenizer, self.bos, self.eos)
 
-    def folder(self, cache: Path) -> Path | None:
-        """Where the store belongs. None if nothing tells when the source has changed."""
+    def description(self) -> list[object] | None:
+        """What the key is a digest of. None if nothing tells when the source has changed."""
         if (identity := self.source.identity()) is None:
             return None
         # Version 1 of the key. What is added later must be left out where it changes no token.
-        description = [identity, self.tokenizer.digest, self.bos, self.eos, self.limit]
-        return cache / "tokens" / digest_of(description)
+        return [identity, self.tokenizer.digest, self.bos, self.eos, self.limit]
+
+    def folder(self, cache: Path) -> Path | None:
+        """Where the store is built."""
+        description = self.description()
+        return None if description is None else cache / "tokens" / digest_of(description)
