@@ -52,7 +52,13 @@ def hashed(monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"transform": shout}, {"tokenizer": "char"}, {"split": (0.75, 0.25)}, {"max_train_tokens": 99}],
+    [
+        {},
+        {"transform": shout},
+        {"tokenizer": "char"},
+        {"split": (0.75, 0.25)},
+        {"max_train_tokens": 99},
+    ],
 )
 def test_copied_touched_and_renamed_files(corpus, cache, monkeypatch, hashed, options):
     first = tokens(corpus, **options)

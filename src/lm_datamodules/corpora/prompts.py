@@ -116,7 +116,9 @@ class _Prompts(Corpus):
         origins = {}
         for split, (argument, data) in given.items():
             reading = self.columns, self.encoding, self.quoting, job.say, job.transform
-            if not (records := load_records(data, argument, *reading)):
+            if not (
+                records := load_records(data, argument, *reading, job.settings.storage_options)
+            ):
                 raise UserError(f"{argument}= holds no records. Pass at least one prompt.")
             origins[split] = _Records(records, f"the {split} prompts")
         return origins

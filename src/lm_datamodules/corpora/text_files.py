@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from itertools import islice
-from pathlib import Path
 
 from ..corpus import Corpus, TokenizedCorpus
 from ..datamodule import LMDataModule
@@ -17,6 +16,7 @@ from ..sources.files import FileSource
 from ..sources.formats import TextOptions, holds_rows, is_packed_text, is_text_file
 from ..sources.formats.compression import suffixes_of
 from ..sources.paths import PathsLike, find_split_files
+from ..sources.remote import FilePath
 from ..split_names import HELD_OUT_PATTERN
 
 _HELD_OUT = re.compile(rf"(.*[\W_])?({HELD_OUT_PATTERN})[\W_]", re.IGNORECASE)
@@ -24,10 +24,10 @@ _HELD_OUT = re.compile(rf"(.*[\W_])?({HELD_OUT_PATTERN})[\W_]", re.IGNORECASE)
 
 @generated_init()
 class TextFilesDM(LMDataModule):
-    """Local files of text, Markdown, JSONL, JSON, CSV, TSV, Parquet or Arrow, or archives of them.
+    """Files of text, Markdown, JSONL, JSON, CSV, TSV, Parquet or Arrow, or archives of them.
 
     Args:
-        path: A file, a folder, a glob or a list of them.
+        path: A file, a folder, a glob or a list of them, local or at URLs.
         val_path: The same for validation. Without it, `split` holds some text out.
         test_path: The same for testing.
         text_column: The field or column that holds a document's text.
@@ -60,15 +60,20 @@ class TextFiles(Corpus):
     quoting: bool | None
 
     def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
-        left_out: set[Path] = set()
+        left_out: set[FilePath] = set()
 
-        def is_wanted(file: Path) -> bool:
+        def is_wanted(file: FilePath) -> bool:
             if not (is_data := is_text_file(file)):
                 left_out.add(file)
             return is_data
 
         self._files = find_split_files(
-            self.path, self.val_path, self.test_path, is_wanted, is_packed_text
+            self.path,
+            self.val_path,
+            self.test_path,
+            is_wanted,
+            is_packed_text,
+            job.settings.storage_options,
         )
         self._check_files(left_out.difference(*self._files.values()), job.say)
         sources = {
@@ -83,7 +88,7 @@ class TextFiles(Corpus):
         self._has_rows = all(map(holds_rows, sources["train"].files))
         return {**sources}
 
-    def _check_files(self, left_out: set[Path], say: Callable[[str], None]) -> None:
+    def _check_files(self, left_out: set[FilePath], say: Callable[[str], None]) -> None:
         """Nothing is left out, and nothing unlike the rest is read, without a word."""
         for file in left_out:
             if file.name == "dataset_dict.json" and list(self._files) == ["train"]:
@@ -92,9 +97,10 @@ class TextFiles(Corpus):
                     "on. Use HuggingFaceDM, which keeps its splits."
                 )
         if left_out:
+            names = _first_names(sorted(left_out, key=lambda file: file.parts))
             say(
                 f"leaves out {counted(len(left_out), 'file')} that may not be data: "
-                f"{_first_names(sorted(left_out))}. To read one, name it in the list of paths."
+                f"{names}. To read one, name it in the list of paths."
             )
         if len(train := self._files["train"]) > 1 and (
             held_out := [file for file in train if _HELD_OUT.match(file.name)]
@@ -104,7 +110,7 @@ class TextFiles(Corpus):
                 "it as val_path= or test_path=."
             )
         for split, files in self._files.items():
-            kinds: dict[str, list[Path]] = {}
+            kinds: dict[str, list[FilePath]] = {}
             for file in files:
                 kinds.setdefault(suffixes_of(file).format, []).append(file)
             if len(kinds) > 1:
@@ -118,6 +124,6 @@ class TextFiles(Corpus):
         return split_by == "position" if split_by else not self._has_rows
 
 
-def _first_names(files: list[Path]) -> str:
+def _first_names(files: list[FilePath]) -> str:
     names = printable(", ".join(file.name for file in files[:3]))
     return names if len(files) <= 3 else f"{names} and {len(files) - 3:,} more"

@@ -11,6 +11,7 @@ from ..cache import digest_of, make_cache_folder, read_json, write_json
 from ..errors import UserError
 from .formats import TextFile, delimited, has_rows
 from .formats.kinds import ARCHIVES, ROW_FORMATS, kind_of, leaves_of, starts_as_json_lines
+from .formats.text_file import unless_unreadable
 from .paths import file_identity
 
 # Of a corpus of many files, so many are opened to see what they hold.
@@ -51,7 +52,7 @@ def doubts_about(files: Sequence[TextFile], cache: Path | None) -> Iterator[str]
 def _look_into(archive: TextFile) -> dict[str, Any]:
     doubts: list[str] = []
     # A fault is for the reading to report, if it gets that far.
-    with suppress(UserError):
+    with unless_unreadable(UserError):
         for member, _ in islice(leaves_of(archive), _SAMPLED_FILES):
             doubts += doubts_about([member], None)
     return {"doubts": doubts}

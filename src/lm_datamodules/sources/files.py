@@ -1,8 +1,9 @@
-"""Local files as a source."""
+"""Files, local or at URLs, as a source."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from .base import BLOCK_BYTES, Block, CutPoints, Part, PartOfParts, Records, Source
@@ -11,6 +12,8 @@ from .file_checks import is_read_anew
 from .formats import TextFile, TextOptions, format_of, read_file
 from .formats.compression import suffixes_of
 from .formats.kinds import kind_of
+from .paths import file_identity
+from .remote import FilePath
 
 # A task, and so a shard, holds about this much text; more, where that would make too many.
 TASK_BYTES = 32 * 2**20
@@ -20,14 +23,17 @@ _RATIOS = {".gz": 2.6, ".zst": 2.8, ".parquet": 1.7, ".zip": 2.6, ".bz2": 3.5, "
 
 @dataclass
 class FileSource(Source):
-    paths: list[Path]
+    paths: Sequence[FilePath]
     options: TextOptions
     quoting: bool | None = None
     # Where to keep what a pass over a CSV file found.
     cache: Path | None = None
 
     def __post_init__(self) -> None:
-        common = os.path.commonpath(self.paths)
+        # `commonpath` would take a slash out of a URL.
+        levels = map(set, zip(*(str(path).split(os.sep) for path in self.paths), strict=False))
+        shared = takewhile(lambda names: len(names) == 1, levels)
+        common = os.sep.join(names.pop() for names in shared) or os.sep
         self.label = common if len(self.paths) == 1 else f"{common} ({len(self.paths):,} files)"
 
     @property
@@ -35,7 +41,11 @@ class FileSource(Source):
         return [TextFile(path, self.options, self.quoting, is_own=True) for path in self.paths]
 
     def identity(self) -> object:
-        stamps = [Stamp(path, suffixes_of(path)) for path in self.paths]
+        # An object is known by its version alone: hashing it would mean downloading it.
+        stamps = [
+            Stamp(path, suffixes_of(path)) if isinstance(path, Path) else file_identity(path)
+            for path in self.paths
+        ]
         identity: dict[str, object] = {"files": stamps, **self.options.key}
         if any(is_read_anew(file, self.cache) for file in self.files):
             identity |= {"reader": 2, "quoting": self.quoting}
@@ -60,13 +70,13 @@ class FileSource(Source):
         return [_Task(task) for task in tasks]
 
 
-def estimate_text_bytes(path: Path, file_bytes: int) -> int:
+def estimate_text_bytes(path: FilePath, file_bytes: int) -> int:
     """Typical ratios for prose. They size the tasks, so changing them changes the shards."""
     return int(file_bytes * _RATIOS.get(path.suffix.lower(), 1))
 
 
 def bytes_behind(parts: Iterable[Part], sizes: Mapping[str, int]) -> dict[str, int]:
-    """How many bytes from the start of each file in `sizes` decide the text of these first parts."""
+    """How many bytes from the start of each file in `sizes` decide these first parts."""
     lengths: dict[str, int] = {}
     for part in parts:
         if isinstance(part, PartOfParts):

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from .base import BLOCK_BYTES, Block, LongText
+from .remote import FilePath
 
 
 @dataclass(frozen=True, kw_only=True)
 class NamedText(LongText):
-    path: Path
+    path: FilePath
 
 
-def naming_long_texts(blocks: Iterable[Block], path: Path) -> Iterator[Block]:
+def naming_long_texts(blocks: Iterable[Block], path: FilePath) -> Iterator[Block]:
     for block in blocks:
         if isinstance(block, LongText):
             yield NamedText(block.chunks, block.opens, block.closes, path=path)

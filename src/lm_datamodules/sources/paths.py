@@ -6,11 +6,15 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from ..cache import CACHE_TAG
 from ..errors import MissingFileError, UserError
-from ..storage import locate
+from ..storage import Location, locate
+from ..storage.urls import is_url
+from .remote import FilePath, RemotePath, StorageOptions, files_at_url, is_hidden, no_known_files
+
+File = TypeVar("File", bound=FilePath)
 
 # In this order, since a command line takes any value for a PathLike, and would make a list text.
 PathsLike: TypeAlias = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
@@ -24,10 +28,6 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX"))
-
-
 def find_files(
     paths: PathsLike,
     argument: str,
@@ -38,54 +38,93 @@ def find_files(
 
     If it has none, it gives those that are wanted `otherwise`.
     """
-    groups: list[list[Path]] = []
-    for given in entries_of(paths):
-        if not isinstance(given, str | os.PathLike) or given == "":
-            raise UserError(f"{argument}={given!r} is not a path. Pass a file, folder or glob.")
-        pattern = absolute(given)
-        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-        if not matches:
-            raise MissingFileError(
-                f"{argument}={os.fspath(given)!r}: no such file or folder (looked for {pattern}). "
-                "Pass a file, a folder or a glob that matches something."
-            )
-        try:
-            found = {file for match in matches for file in _files_at(Path(match), wanted)}
-            if otherwise and not found:
-                found = {file for match in matches for file in _files_at(Path(match), otherwise)}
-        except OSError as error:
-            raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
-        if not found:
-            raise UserError(
-                f"{argument}={os.fspath(given)!r} holds no files of a known kind. Name the files "
-                "themselves, or a glob that matches them."
-            )
-        groups.append(sorted(found, key=natural_key))
+    groups = [_local_files(given, argument, wanted, otherwise) for given in entries_of(paths)]
+    return _joined(groups, argument)
+
+
+def find_anywhere(
+    paths: PathsLike,
+    argument: str,
+    wanted: Callable[[FilePath], bool],
+    otherwise: Callable[[FilePath], bool],
+    options: StorageOptions = None,
+) -> list[FilePath]:
+    """As `find_files`, where an entry may also be a URL."""
+    groups: list[Sequence[FilePath]] = [
+        files_at_url(str(given), argument, options, wanted, otherwise)
+        if is_url(given)
+        else _local_files(given, argument, wanted, otherwise)
+        for given in entries_of(paths)
+    ]
+    return _joined(groups, argument)
+
+
+def find_remote(
+    url: str, argument: str, wanted: Callable[[Path], bool], options: StorageOptions = None
+) -> list[Location]:
+    """A file, folder or glob at a URL, in natural order. `wanted` gets a Path of the name."""
+    found = files_at_url(url, argument, options, lambda file: wanted(Path(file.name)))
+    return [file.location for file in sorted(found, key=natural_key)]
+
+
+def _local_files(
+    given: str | os.PathLike[str],
+    argument: str,
+    wanted: Callable[[Path], bool],
+    otherwise: Callable[[Path], bool] | None,
+) -> list[Path]:
+    if not isinstance(given, str | os.PathLike) or given == "":
+        raise UserError(f"{argument}={given!r} is not a path. Pass a file, folder or glob.")
+    pattern = absolute(given)
+    matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+    # Not shown, since it may hold a secret. A Path has lost one of the two slashes.
+    if not matches and re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(given)):
+        if is_url(given):
+            raise UserError(f"{argument}= takes no URL here. Pass a local copy.")
+        raise UserError(f"{argument}= got a URL as a Path. Pass it as a string.")
+    if not matches:
+        raise MissingFileError(
+            f"{argument}={os.fspath(given)!r}: no such file or folder (looked for {pattern}). "
+            "Pass a file, a folder or a glob that matches something."
+        )
+    try:
+        found = {file for match in matches for file in _files_at(Path(match), wanted)}
+        if otherwise and not found:
+            found = {file for match in matches for file in _files_at(Path(match), otherwise)}
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from error
+    if not found:
+        raise no_known_files(f"{argument}={os.fspath(given)!r}")
+    return list(found)
+
+
+def _joined(groups: Sequence[Sequence[File]], argument: str) -> list[File]:
     if not groups:
         raise UserError(f"{argument} is an empty list. Pass a file, folder or glob.")
-    seen: set[Path] = set()
+    seen: set[FilePath] = set()
     for group in groups if len(groups) > 1 else ():
         real = {file.resolve() for file in group}
         if twice := real & seen:
-            raise UserError(f"{argument} names {min(twice)} twice. Name each file once.")
+            raise UserError(f"{argument} names {min(map(str, twice))} twice. Name each file once.")
         seen |= real
-    return [file for group in groups for file in group]
+    return [file for group in groups for file in sorted(group, key=natural_key)]
 
 
 def find_split_files(
     path: PathsLike,
     val_path: PathsLike | None,
     test_path: PathsLike | None,
-    wanted: Callable[[Path], bool],
-    otherwise: Callable[[Path], bool] | None = None,
-) -> dict[str, list[Path]]:
+    wanted: Callable[[FilePath], bool],
+    otherwise: Callable[[FilePath], bool],
+    options: StorageOptions = None,
+) -> dict[str, list[FilePath]]:
     """The files of each split. One that is named for evaluation is never trained on."""
     held_out = {
-        split: find_files(paths, f"{split}_path", wanted, otherwise)
+        split: find_anywhere(paths, f"{split}_path", wanted, otherwise, options)
         for split, paths in (("val", val_path), ("test", test_path))
         if paths is not None
     }
-    found = find_files(path, "path", wanted, otherwise)
+    found = find_anywhere(path, "path", wanted, otherwise, options)
     taken = {file.resolve() for files in held_out.values() for file in files}
     # Unless that leaves nothing: evaluating on the training text is then what was asked for.
     return {
@@ -94,14 +133,14 @@ def find_split_files(
     }
 
 
-def natural_key(path: Path) -> list[tuple[list[str | int], str]]:
+def natural_key(path: FilePath) -> list[tuple[list[str | int], str]]:
     """Sorts 2 before 10, and ignores case except to break ties."""
     return [*map(_name_key, path.parts)]
 
 
-def file_identity(path: Path) -> list[str | int]:
+def file_identity(path: FilePath) -> list[str | int]:
     """Changes with any edit: tools can set a file's modification time back, but not its ctime."""
-    return locate(path).identity()
+    return locate(path.location if isinstance(path, RemotePath) else path).identity()
 
 
 @lru_cache(maxsize=64)

@@ -4,15 +4,18 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
+from ..storage.urls import is_url, without_secrets
 from .base import Place, Records, checked
 from .file_checks import is_delimited
 from .formats import TextFile, TextOptions, delimited, has_rows, is_packed_text
 from .formats.columns import find_column, wrong_type
 from .formats.kinds import ROW_FORMATS, leaves_of
-from .paths import find_files
+from .paths import find_anywhere
+from .remote import StorageOptions
 from .transform import Transform
 
 
@@ -29,6 +32,7 @@ def load_records(
     quoting: bool | None,
     say: Callable[[str], None],
     transform: Transform | None = None,
+    storage_options: StorageOptions = None,
 ) -> list[Record]:
     """`columns` names the prompt's field and, if there is one, the target's."""
     if (
@@ -36,10 +40,11 @@ def load_records(
         and isinstance(data, list)
         and _is_paths(data)
         and not os.path.exists(data[0])
+        and not (is_url(data[0]) and has_rows(Path(without_secrets(data[0]))))
     ):
         data = [{columns[0]: prompt} for prompt in data]
     if _is_paths(data):
-        paths = find_files(data, argument, has_rows, is_packed_text)
+        paths = find_anywhere(data, argument, has_rows, is_packed_text, storage_options)
         options = TextOptions(columns[0], None, encoding)
         files = [TextFile(path, options, quoting, is_own=True) for path in paths]
         for file in filter(is_delimited, files):

@@ -16,7 +16,7 @@ from ...sources.files import FileSource
 from ...sources.formats import TextOptions, is_packed_text, is_text_file
 from ...sources.hub import HubSource
 from ...sources.iterables import IterableSource
-from ...sources.paths import PathsLike, find_files
+from ...sources.paths import PathsLike, find_anywhere
 
 
 class Origin(NamedTuple):
@@ -55,7 +55,7 @@ def open_text(text: Text, cache: Path) -> Opened:
 
 
 def open_files(path: PathsLike, column: str, quoting: bool | None, cache: Path) -> Opened:
-    paths = find_files(path, "path", is_text_file, is_packed_text)
+    paths = find_anywhere(path, "path", is_text_file, is_packed_text)
     source = FileSource(paths, TextOptions(column), quoting, cache)
     for doubt in islice(doubts_about(source.files, cache), 5):
         log.warning("The slice %s", doubt)

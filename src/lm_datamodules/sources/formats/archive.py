@@ -14,9 +14,10 @@ from typing import IO
 from ...errors import first_line
 from ...reporting import counted, log
 from ..base import BLOCK_BYTES
-from ..paths import is_hidden, natural_key
+from ..paths import natural_key
+from ..remote import is_hidden
 from .compression import decompressed, suffixes_of
-from .text_file import TextFile
+from .text_file import TextFile, unless_unreadable
 
 # OpenWebText is a tar of tars. An archive can also be made to hold itself.
 MAX_DEPTH = 3
@@ -49,11 +50,9 @@ def members(file: TextFile, is_data: Callable[[Path], bool]) -> Iterator[TextFil
 
 def zip_names(file: TextFile) -> list[str]:
     """Empty if the file is no zip, or a damaged one, which reading it will report."""
-    try:
-        with zipfile.ZipFile(file.path) as archive:
-            return [entry.filename for entry in _zip_entries(archive)]
-    except (OSError, *_ERRORS):
-        return []
+    with unless_unreadable(OSError, *_ERRORS), file.path.open("rb") as raw:
+        return [entry.filename for entry in _zip_entries(zipfile.ZipFile(raw))]
+    return []
 
 
 def _unpacked(

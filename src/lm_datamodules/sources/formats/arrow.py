@@ -1,8 +1,8 @@
 """Arrow's IPC file and stream formats: a document per row."""
 
-import os
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -14,9 +14,11 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
-    with file.explained(), pa.memory_map(os.fsencode(file.path)) as mapped:
+    with file.explained(), file.for_arrow(pa.memory_map) as mapped:
         if _is_stream(mapped):
-            batches = sum(1 for _ in pa.ipc.open_stream(mapped))
+            # Counting the batches of a remote stream would download all of it.
+            is_local = isinstance(file.path, Path)
+            batches = sum(1 for _ in pa.ipc.open_stream(mapped)) if is_local else 1
         else:
             batches = pa.ipc.open_file(mapped).num_record_batches
     return even_divisions(batches, parts)
@@ -32,7 +34,7 @@ def records(file: TextFile, start: int, stop: int | None) -> Records:
 
 
 def _batches(file: TextFile, start: int, stop: int | None) -> Iterator[pa.RecordBatch]:
-    with file.explained(), pa.memory_map(os.fsencode(file.path)) as mapped:
+    with file.explained(), file.for_arrow(pa.memory_map) as mapped:
         if _is_stream(mapped):
             batches: Iterator[pa.RecordBatch] = islice(pa.ipc.open_stream(mapped), start, stop)
         else:
@@ -46,10 +48,12 @@ def _batches(file: TextFile, start: int, stop: int | None) -> Iterator[pa.Record
                 yield batch.slice(first, rows)
 
 
-def _is_stream(mapped: pa.MemoryMappedFile) -> bool:
+def _is_stream(mapped: pa.NativeFile) -> bool:
     if mapped.read_at(len(_FILE_MAGIC), 0) == _FILE_MAGIC:
         return False
     # Arrow reads a stream that was cut between two batches as if it were whole.
     if mapped.read_at(8, max(0, mapped.size() - 8)) != _END_OF_STREAM:
         raise OSError("it does not end as an Arrow file does")
+    # Reading a Python file at a place moves its position.
+    mapped.seek(0)
     return True

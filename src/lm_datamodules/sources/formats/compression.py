@@ -5,10 +5,11 @@ import lzma
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+
+from ..remote import FilePath
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -36,7 +37,7 @@ class Suffixes(NamedTuple):
     compression: str
 
 
-def suffixes_of(path: Path) -> Suffixes:
+def suffixes_of(path: FilePath) -> Suffixes:
     """(".jsonl", ".gz") for `A.JSONL.gz`, and for numbered files such as `a.jsonl.1.gz`."""
     suffixes = [suffix.lower() for suffix in path.suffixes if not suffix[1:].isdigit()]
     compression = suffixes.pop() if suffixes and suffixes[-1] in _DECOMPRESSORS else ""
@@ -44,7 +45,7 @@ def suffixes_of(path: Path) -> Suffixes:
 
 
 @contextmanager
-def decompressed(path: Path) -> Iterator[Any]:
+def decompressed(path: FilePath) -> Iterator[Any]:
     # Python opens the file, since Arrow takes only names that are UTF-8.
     with path.open("rb") as raw:
         if not (compression := suffixes_of(path).compression):

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Protocol
 
 from ...errors import UserError
 from ..base import Block, CutPoints, Records
+from ..remote import FilePath
 from . import archive, arrow, delimited, json_file, jsonl, parquet, plain
 from .columns import spellings_of
 from .compression import suffixes_of
-from .text_file import TextFile
+from .text_file import TextFile, unless_unreadable
 
 
 class Format(Protocol):
@@ -54,17 +54,17 @@ _ABOUT_THE_DATA = re.compile(
 )
 
 
-def format_suffix(path: Path) -> str:
+def format_suffix(path: FilePath) -> str:
     """The last extension, gzip's and zstd's aside. Cache keys rest on what it picks in a folder."""
     suffix = path.suffix.lower()
     return Path(path.stem).suffix.lower() if suffix in (".gz", ".gzip", ".zst", ".zstd") else suffix
 
 
-def has_rows(path: Path) -> bool:
+def has_rows(path: FilePath) -> bool:
     return format_suffix(path) in ROW_FORMATS
 
 
-def is_text_file(path: Path) -> bool:
+def is_text_file(path: FilePath) -> bool:
     """Whether a file found in a folder is data: of a known kind, and not a note about the rest."""
     # `datasets` keeps the results of `map` and `shuffle` beside a saved dataset.
     is_derived = path.match("cache-*.arrow") and path.with_name("state.json").exists()
@@ -72,7 +72,7 @@ def is_text_file(path: Path) -> bool:
     return is_known and not is_derived and not _ABOUT_THE_DATA.fullmatch(path.name)
 
 
-def is_packed_text(path: Path) -> bool:
+def is_packed_text(path: FilePath) -> bool:
     """Data in a folder with no text files. Beside them, it may be their download or a backup."""
     suffix, compression = suffixes_of(path)
     is_known = suffix in (*ROW_FORMATS, *PLAIN, *_ALIASES, *ARCHIVES)
@@ -119,7 +119,7 @@ def starts_as_json_lines(file: TextFile) -> bool:
     head = file.head().decode(file.options.encoding, "ignore")
     if not head.lstrip("\ufeff \t\r\n").startswith("{"):
         return False
-    with suppress(UserError, ValueError, RecursionError):
+    with unless_unreadable(UserError, ValueError, RecursionError):
         records = map(json.loads, islice(filter(str.strip, file.lines()), 2))
         if spellings_of(file.options.text_column, next(records)):
             return True
@@ -127,12 +127,12 @@ def starts_as_json_lines(file: TextFile) -> bool:
     return False
 
 
-def _named_kind(path: Path) -> str:
+def _named_kind(path: FilePath) -> str:
     suffix, compression = suffixes_of(path)
     return ".tar" if compression in (".tgz", ".tbz2", ".txz") else _ALIASES.get(suffix, suffix)
 
 
-def _may_be_data(path: Path) -> bool:
+def _may_be_data(path: FilePath) -> bool:
     return _named_kind(path) not in _NOT_TEXT and not _ABOUT_THE_DATA.fullmatch(path.name)
 
 

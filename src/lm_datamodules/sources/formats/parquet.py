@@ -1,6 +1,5 @@
 """Parquet: a document per row. Only the columns that are asked for are read."""
 
-import os
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -20,7 +19,7 @@ from .text_file import TextFile
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
-    with file.explained(), pa.OSFile(os.fsencode(file.path)) as raw:
+    with file.explained(), file.for_arrow(pa.OSFile) as raw:
         groups = pq.read_metadata(raw).num_row_groups
     return even_divisions(groups, parts)
 
@@ -31,7 +30,7 @@ def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
 
 def records(file: TextFile, start: int, stop: int | None) -> Records:
     def before() -> int:
-        with pa.OSFile(os.fsencode(file.path)) as raw:
+        with file.for_arrow(pa.OSFile) as raw:
             groups = map(pq.read_metadata(raw).row_group, range(start))
             return sum(group.num_rows for group in groups)
 
@@ -43,7 +42,7 @@ def _batches(
 ) -> Iterator[pa.RecordBatch]:
     with (
         file.explained(),
-        pa.OSFile(os.fsencode(file.path)) as raw,
+        file.for_arrow(pa.OSFile) as raw,
         pq.ParquetFile(raw, buffer_size=BLOCK_BYTES, pre_buffer=False) as table,
     ):
         known = fields_of(table.schema_arrow)

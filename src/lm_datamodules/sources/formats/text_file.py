@@ -4,7 +4,7 @@ import codecs
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ import pyarrow as pa
 
 from ...errors import UserError, first_line
 from ...reporting import printable
+from ...storage.clients import RemoteError
 from ..base import BLOCK_BYTES, MAX_RECORD_BYTES, Records
+from ..remote import FilePath, RemotePath
 from .columns import fields_from, fields_of, find_column, texts_of, values_of
 from .compression import READ_ERRORS, decompressed, suffixes_of
 
@@ -48,7 +50,7 @@ class TextOptions:
 
 @dataclass(frozen=True)
 class TextFile:
-    path: Path
+    path: FilePath
     options: TextOptions
     # Whether a CSV or TSV field may be quoted. None: yes, but a file that leaves doubt is refused.
     quoting: bool | None = True
@@ -72,9 +74,14 @@ class TextFile:
 
     def head(self) -> bytes:
         """The first bytes, or none if there is a fault, which reading the file will report."""
-        with suppress(*READ_ERRORS), decompressed(self.path) as stream:
+        with unless_unreadable(*READ_ERRORS), decompressed(self.path) as stream:
             return bytes(stream.read(_SAMPLE_BYTES))
         return b""
+
+    def for_arrow(self, open_local: Callable[[bytes], pa.NativeFile]) -> pa.NativeFile:
+        if isinstance(self.path, RemotePath):
+            return pa.PythonFile(self.path.open("rb"), "r")
+        return open_local(os.fsencode(self.path))
 
     def byte_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         # Only a compressed file can fail part of the way through, so only its lines are counted.
@@ -190,7 +197,9 @@ class TextFile:
                 raise self.undecodable(UnicodeError(), 1)
 
     def _unreadable(self, error: Exception, line: int | None) -> UserError:
-        if os.access(self.path, os.R_OK) and self.path.is_file():
+        if isinstance(error, RemoteError):
+            return UserError(str(error))
+        if isinstance(self.path, Path) and os.access(self.path, os.R_OK) and self.path.is_file():
             with self.path.open("rb") as raw:
                 if raw.read(len(LFS_POINTER)) == LFS_POINTER:
                     return self._lfs_pointer()
@@ -204,6 +213,16 @@ class TextFile:
 
     def _lfs_pointer(self) -> UserError:
         return self.error(1, "this is a Git LFS pointer, not the data. Run `git lfs pull`.")
+
+
+@contextmanager
+def unless_unreadable(*faults: type[Exception]) -> Iterator[None]:
+    """Passes over a fault in a file, but not a failed request, which says nothing of the file."""
+    try:
+        yield
+    except faults as error:
+        if isinstance(error, RemoteError) or isinstance(error.__cause__, RemoteError):
+            raise
 
 
 def _then_empty(blocks: Iterator[bytes]) -> Iterator[bytes]:
