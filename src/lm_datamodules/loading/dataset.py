@@ -31,6 +31,8 @@ class RowDataset(Dataset[Batch], ABC):
     """`dataset[i]` is a row. The loaders ask for an array of draws, and get the batch at once."""
 
     batch_format: str
+    # Whether reading waits on a network.
+    is_remote: bool = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -49,14 +51,21 @@ class RowDataset(Dataset[Batch], ABC):
         if not isinstance(index, np.ndarray) or index.ndim == 0:
             draws = np.array([range(len(self))[operator.index(index)]], np.int64)
             return only_row(FORMATS[self.batch_format](self.read(draws)))
-        if index[0] != FILLER:
-            rows = self.read(index)
+        return self.as_batch(self.rows_at(index))
+
+    def rows_at(self, draws: NDArray[np.int64]) -> TokenRows:
+        """What a sampler asks for: these draws, or a filler."""
+        if draws[0] != FILLER:
+            rows = self.read(draws)
             if rows.lacks_targets():
                 warnings.warn(_NO_TARGET, stacklevel=1)
-            return FORMATS[self.batch_format](rows)
+            return rows
         filler = self.read(np.zeros(1, np.int64))
         filler.is_target = np.zeros(filler.tokens.shape, bool)
-        return FORMATS[self.batch_format](filler)
+        return filler
+
+    def as_batch(self, rows: TokenRows) -> Batch:
+        return FORMATS[self.batch_format](rows)
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))
@@ -78,6 +87,7 @@ class ChunkedDataset(RowDataset):
     drops_targetless: bool = False
 
     def __post_init__(self) -> None:
+        self.is_remote = self.store.is_remote
         self.rows = self.chunking.apply(self.store, self.layout)
         targetless = self._find_targetless()
         self._targetless = len(targetless)

@@ -1,14 +1,19 @@
 """DataLoaders that fetch a whole batch with one call to the dataset."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
+from ..storage import ReadAhead
 from .batches import Batch, warn_of_flash
 from .dataset import RowDataset
-from .samplers import PredictSampler, RankSampler
+from .samplers import EpochSampler, PredictSampler, RankSampler
+
+# How far a loader reads ahead from a URL: the least of these, but two batches at any rate.
+_AHEAD_BATCHES, _AHEAD_ROWS, _AHEAD_TOKENS = 64, 512, 2**21
 
 
 class Workers(NamedTuple):
@@ -28,7 +33,11 @@ class Workers(NamedTuple):
 class BatchLoader(DataLoader[Batch]):
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # Lazy: Lightning calls iter() before it restores a checkpoint, and workers would prefetch.
-        if self.num_workers or self.pin_memory:
+        if isinstance(self.dataset, RowDataset) and self.dataset.is_remote:
+            batches = _read_ahead(self.dataset, self.sampler)
+            pins = self.pin_memory and torch.cuda.is_available()
+            yield from map(_pinned, batches) if pins else batches
+        elif self.num_workers or self.pin_memory:
             # A spawned worker knows nothing of the model.
             yield from map(warn_of_flash, super().__iter__())
         else:
@@ -61,6 +70,26 @@ def predict_loader(
         collate_fn=make_batch,
         **workers.loader_arguments(),
     )
+
+
+def _read_ahead(dataset: RowDataset, sampler: Any) -> Iterator[Batch]:
+    """On threads, since the time goes in waiting. The first batch has the network to itself."""
+    draws = iter(sampler)
+    # A sampler moves on to its next epoch when it runs out, so that waits for the last batch.
+    coming = islice(draws, len(sampler) if isinstance(sampler, EpochSampler) else None)
+    for first in map(dataset.rows_at, islice(coming, 1)):
+        depth = min(
+            _AHEAD_BATCHES, _AHEAD_ROWS // len(first.tokens), _AHEAD_TOKENS // first.tokens.size
+        )
+        rest = ReadAhead(dataset.rows_at, coming, max(2, depth))
+        yield from map(dataset.as_batch, chain([first], rest))
+    yield from map(dataset.__getitem__, draws)
+
+
+def _pinned(batch: Batch) -> Batch:
+    if isinstance(batch, tuple):
+        return tuple(tensor.pin_memory() for tensor in batch)
+    return {key: one.pin_memory() if torch.is_tensor(one) else one for key, one in batch.items()}
 
 
 def _as_is(batch: Any) -> Any:

@@ -17,6 +17,7 @@ class MixtureDataset(RowDataset):
         self._datasets = list(sources.values())
         self._bounds = np.cumsum([0, *map(len, self._datasets)])
         self.batch_format = self._datasets[0].batch_format
+        self.is_remote = any(dataset.is_remote for dataset in self._datasets)
         # One batch has one form, so if any source has positions then all do.
         self._isolates = any(dataset.rows.isolates for dataset in self._datasets)
 

@@ -61,6 +61,7 @@ def read_rows(store: TokenStore, rows: Rows, layout: Layout, spans: Spans) -> To
 def _pieces_by_row(store: TokenStore, spans: Spans) -> list[list[int]]:
     """The lengths of the documents, or pieces of them, in each row."""
     if spans.per_row is None:
+        store.expect_documents_at(spans.starts)
         return list(map(store.split_at_documents, spans.starts, spans.lengths))
     lengths = iter(spans.lengths)
     return [list(islice(lengths, count)) for count in spans.per_row]

@@ -4,13 +4,23 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from .ahead import ReadAhead
 from .base import Location, Region
 from .clients import parse
-from .local import LocalFile, expect_random_reads
+from .local import LocalFile, expect_random_reads, off_heap
 from .remote import HubFile, RemoteFile
+from .remote_views import part_of
 from .urls import is_url
 
-__all__ = ["Location", "Region", "expect_random_reads", "locate"]
+__all__ = [
+    "Location",
+    "ReadAhead",
+    "Region",
+    "expect_random_reads",
+    "locate",
+    "off_heap",
+    "part_of",
+]
 
 
 def locate(

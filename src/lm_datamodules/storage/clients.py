@@ -64,6 +64,10 @@ class Access:
         usual = [item for item in os.environ.items() if item[0].startswith(prefixes)]
         self._client_key = repr([self.root, self.options, self.query, self.login, usual])
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Requests under way add to it.
+        return vars(self) | {"seen": self.seen.copy()}
+
     def client(self) -> Any:
         clients = runtime().clients
         if self._client_key not in clients:

@@ -3,15 +3,17 @@
 import ctypes
 import mmap
 import os
+import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ..errors import UserError
 from .base import Location, Region
@@ -76,6 +78,16 @@ class LocalFile(Location):
         tree = os.walk(self.address)
         paths = (os.path.join(folder, name) for folder, _, names in tree for name in names)
         return [type(self)(path) for path in sorted(paths)]
+
+
+def off_heap(array: NDArray[Any]) -> NDArray[Any]:
+    """The same values in a nameless file, which the kernel need not keep in memory."""
+    if array.nbytes > mmap.PAGESIZE:
+        with suppress(OSError), tempfile.NamedTemporaryFile() as file:
+            file.write(np.ascontiguousarray(array).data)
+            file.flush()
+            return Region(LocalFile(file.name), array.dtype.str, len(array)).whole()
+    return array
 
 
 def expect_random_reads(array: Any) -> Any:

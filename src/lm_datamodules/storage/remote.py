@@ -91,7 +91,7 @@ class RemoteFile(Location):
         options: dict[str, Any] = {}
         if start or stop is not None:
             options["range"] = {"offset": start} if stop is None else (start, stop)
-        size = (stop or self._known_size() or 2**26) - start
+        size = (stop or self._known_size() or 2**20) - start
         with self.access.failures(self.address, _RANGE_HINT if options else ""):
             return await runtime().first_answer(partial(self._get, options, predates_run), size)
 
@@ -140,8 +140,9 @@ class RemoteFile(Location):
                     self.connect()
                     runtime().start(self.fetch(0, 1)).result()
                     return self.access.seen[self.address]
+            ask = partial(runtime().obstore.head_async, self.connect(), self._key)
             with self.access.failures(self.address):
-                self._note(_version_of(runtime().obstore.head(self.connect(), self._key)))
+                self._note(_version_of(runtime().start(runtime().first_answer(ask, 0)).result()))
         return self.access.seen[self.address]
 
     def _note(self, version: Version) -> None:

@@ -52,6 +52,14 @@ class RemoteArray:
         return values.copy() if values.nbytes < 2**20 else values
 
 
+def part_of(array: Any, start: int, stop: int) -> Any:
+    """A view of a view, which reads nothing yet."""
+    if not isinstance(array, RemoteArray):
+        return array[start:stop]
+    offset = array.region.offset + start * array.dtype.itemsize
+    return RemoteArray(array.file, array.region._replace(length=stop - start, offset=offset))
+
+
 class _Slice:
     def __init__(self, array: RemoteArray, start: int, stop: int) -> None:
         self.array, self.start, self.stop, self.dtype = array, start, stop, array.dtype

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Runtime:
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._is_closed:
             work.close()
-            raise SystemExit
+            raise CancelledError
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def first_answer(self, ask: Callable[[], Awaitable[T]], size: int) -> T:

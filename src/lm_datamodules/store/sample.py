@@ -4,6 +4,7 @@ Checkpoints rely on the same seed giving the same sample in every release: do no
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 from ..hashing import key_of
 from .token_store import TokenStore
@@ -29,8 +30,9 @@ def sample_of(store: TokenStore, limit: int, seed: int) -> TokenStore:
         stays_whole = keeps_records or stop - start <= _WHOLE_UP_TO * size
         return stop if stays_whole and start < position else position
 
-    spans = []
-    for number in _spread(-(-len(store) // size), seed):
+    spans, passages = [], -(-len(store) // size)
+    store.expect_documents_at(n * size for n in islice(_spread(passages, seed), limit // size))
+    for number in _spread(passages, seed):
         start, stop = edge(number), edge(number + 1)
         if stop - start >= limit:
             stop = start + limit

@@ -6,6 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ..storage import Region
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -20,3 +22,9 @@ class Shard:
     documents: int | None = None
     # A byte per token, 0 where the token is not a target. None if all are.
     loss_mask: Callable[[], NDArray[Any]] | None = None
+    # Whether reading it waits on a network. If `tokens` is a region's view, the region says.
+    is_remote: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(region := getattr(self.tokens, "__self__", None), Region):
+            object.__setattr__(self, "is_remote", region.path.is_remote)

@@ -1,8 +1,11 @@
 """Shards as one stream of tokens."""
 
 import copy
+import os
+import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any, Self
@@ -12,13 +15,14 @@ from numpy.typing import NDArray
 
 from ..cache import digest_of
 from ..errors import UserError
-from ..storage import Location, expect_random_reads
+from ..storage import Location, ReadAhead, expect_random_reads, off_heap, part_of
 from .shard import Shard
 
 # Linux allows a process 65,530 maps by default.
 _MAX_MAPS = 12_000
 # A smaller store is soon all in memory, and reading ahead gets it there faster.
 _RANDOM_READS_FROM = 2**28
+_ENDS_AT_ONCE = 8
 
 
 class TokenStore:
@@ -44,6 +48,7 @@ class TokenStore:
         self.index_files: list[Location] = []
         self.has_documents = all(shard.ends is not None for shard in self.shards)
         self.has_loss_mask = any(shard.loss_mask is not None for shard in self.shards)
+        self.is_remote = any(shard.is_remote for shard in self.shards)
         self._checksum = checksum
         # Given for tokens that another tool wrote, which are checked as they are read.
         self._vocab_size = vocab_size
@@ -105,6 +110,12 @@ class TokenStore:
     def gather_loss_mask(self, starts: list[int], lengths: list[int]) -> NDArray[np.bool_]:
         return self._gather(self._masks, starts, lengths, np.bool_)
 
+    def expect_documents_at(self, positions: Iterable[int]) -> None:
+        """Fetch the document ends around these positions together, and not one by one later."""
+        if self.is_remote and self.has_documents:
+            indexes = {bisect_right(self._bounds, position) - 1 for position in positions}
+            list(ReadAhead(self._ends.__getitem__, indexes.difference(self._ends), _ENDS_AT_ONCE))
+
     def split_at_documents(self, start: int, length: int) -> list[int]:
         """The lengths of the documents, or pieces of them, that make up a span."""
         bounds, stop, lengths = self._bounds, start + length, []
@@ -124,6 +135,7 @@ class TokenStore:
     def document_ends(self) -> Iterator[NDArray[np.int64]]:
         """Where each document ends, a shard at a time. The last ends with the store."""
         last = 0
+        self.expect_documents_at(bound for bound in self._bounds if 0 <= bound < self._length)
         for index, base in enumerate(self._bounds[:-1]):
             if base < self._length and self._bounds[index + 1] > 0:
                 ends = np.asarray(self._ends[index]) + base
@@ -154,9 +166,12 @@ class TokenStore:
 
     @property
     def documents(self) -> int | None:
-        """None if that is not recorded, or would take a scan to find."""
+        """None if that is not recorded, or would take a scan or a download to find."""
         if not self.has_documents or any(shard.documents is None for shard in self.shards):
             return None
+        if self.is_remote:
+            is_whole = (self._bounds[0], self._bounds[-1]) == (0, self._length)
+            return sum(shard.documents or 0 for shard in self.shards) if is_whole else None
         return self._length and self.documents_before(self._length - 1) + 1
 
     def shard_at(self, position: int) -> Shard:
@@ -171,7 +186,8 @@ class TokenStore:
             first, last = (bisect_right(self._ends[index], at) for at in (start, stop - closes))
             ends = partial(_ends_within, self._ends, index, start, stop, closes)
             documents = last - first + closes
-        return Shard(self.shards[index].name, stop - start, tokens, ends, documents, mask)
+        whole = self.shards[index]
+        return Shard(whole.name, stop - start, tokens, ends, documents, mask, whole.is_remote)
 
     def _ends_up_to(self, position: int) -> int:
         index = min(bisect_right(self._bounds, position), len(self.shards)) - 1
@@ -202,24 +218,29 @@ class _Mapped(dict[int, Any]):
     def __init__(self, shards: list[Shard], load: Callable[[Shard], Any]) -> None:
         self._shards = shards
         self._load = load
+        self._locks: dict[tuple[int, int], threading.Lock] = {}
 
     def __missing__(self, index: int) -> Any:
-        if len(self) >= _MAX_MAPS:
-            del self[next(iter(self))]
-        self[index] = array = self._load(self._shards[index])
+        # Threads share one download. A lock from before a fork may be held for ever.
+        with self._locks.setdefault((os.getpid(), index), threading.Lock()):
+            if (array := self.get(index)) is None:
+                if len(self) >= _MAX_MAPS:
+                    with suppress(KeyError, RuntimeError):  # another thread is making room
+                        del self[next(iter(self))]
+                self[index] = array = self._load(self._shards[index])
         return array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Mapped, (self._shards, self._load)
 
 
-def _slice_of(arrays: _Mapped, index: int, start: int, stop: int) -> NDArray[Any]:
-    return np.asarray(arrays[index][start:stop])
+def _slice_of(arrays: _Mapped, index: int, start: int, stop: int) -> Any:
+    return part_of(arrays[index], start, stop)
 
 
 def _ends_within(ends: _Mapped, index: int, start: int, stop: int, closes: bool) -> NDArray[Any]:
     first, last = (bisect_right(ends[index], at) for at in (start, stop - closes))
-    inner = _slice_of(ends, index, first, last)
+    inner = np.asarray(ends[index][first:last])
     return np.asarray((np.append(inner, stop) if closes else inner) - start)
 
 
@@ -230,7 +251,7 @@ def _tokens_of(is_large: bool, shard: Shard) -> Any:
 def _ends_of(shard: Shard) -> memoryview:
     """As a memoryview, which `bisect` searches several times faster than an array."""
     assert shard.ends is not None
-    ends = shard.ends()
+    ends = off_heap(np.asarray(shard.ends())) if shard.is_remote else shard.ends()
     if not len(ends):
         return memoryview(b"").cast("q")
     ends = ends.view("<i8") if ends.dtype == "<u8" else ends
