@@ -17,7 +17,7 @@ from support import sentences, write_jsonl
 @pytest.fixture
 def build(cache, tmp_path):
     def store_of(name, **options):
-        path = write_jsonl(tmp_path / name, sentences(30))
+        path = write_jsonl(tmp_path / name, [name, *sentences(30)])
         before = set(cache.glob("tokens/*/"))
         TextFilesDM(path, tokenizer="byte", seq_len=8, split=(1, 0), **options).prepare_data()
         [folder] = set(cache.glob("tokens/*/")) - before

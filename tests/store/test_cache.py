@@ -142,7 +142,7 @@ def test_rows_do_not_depend_on_shard_or_batch_size(tmp_path, monkeypatch, task_b
     whole = data_for(write_jsonl(tmp_path / "a.jsonl", texts)).train_dataset.identity()
     monkeypatch.setattr(files, "TASK_BYTES", task_bytes)
     monkeypatch.setattr(pieces, "BATCH_SIZE", batch_size)
-    data = data_for(write_jsonl(tmp_path / "b.jsonl", texts))
+    data = data_for(write_jsonl(tmp_path / "b.jsonl", texts), cache_dir=tmp_path / "other")
     assert stream_of(data) == [id_ for text in texts for id_ in [*text.encode(), 256]]
     assert data.train_dataset.identity() == whole
 

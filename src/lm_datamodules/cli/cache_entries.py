@@ -12,13 +12,13 @@ from filelock import Timeout
 
 from ..cache import CACHE_TAG, lock_for
 from ..errors import UserError
+from ..sources.contents import forget
 from ..storage import locate
 from ..store.manifest import MANIFEST, Manifest
 
 _KEY = re.compile("[0-9a-f]{24}")
 _SMALL_FOLDERS = {
     "alphabets": 'the characters of corpora, for "char"',
-    "contents": "hashes of local files, by which moved ones are recognised",
     "downloads": "files from outside the Hub",
     "listings": "file lists of Hub repositories, which offline runs need, and checks of files",
     "plans": "row plans of BestFit and PerDocument",
@@ -62,14 +62,16 @@ class Entry:
         if self.path.is_symlink():
             self.path.unlink()
         elif self.key in _SMALL_FOLDERS:
-            for file in _content(self.path):
+            for file in (files := _content(self.path)):
                 with _holding(file):
                     file.unlink(missing_ok=True)
+            forget(self.path.parent, {file.stem for file in files})
         else:
             with _holding(self.path):
                 # First, so that an interrupted removal leaves an unfinished store.
                 (self.path / MANIFEST).unlink(missing_ok=True)
                 shutil.rmtree(self.path)
+            forget(self.path.parent.parent, {self.key})
 
 
 def find_entries(root: Path) -> list[Entry]:

@@ -5,7 +5,7 @@ bytes behind it, so that other stamps for the same bytes can lead to the same en
 """
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -135,6 +135,14 @@ class Contents:
     def _write(self, entry: str, files: list[_Hashed]) -> None:
         with suppress(OSError):
             write_json(self._path, _Note(1, entry, files))
+
+
+def forget(cache: Path, entries: Collection[str]) -> None:
+    """Remove the notes that lead to `entries`. One that stays does no harm."""
+    for path in cache.glob("contents/*.json"):
+        if (note := _read(path)) and note.entry in entries:
+            with suppress(OSError):
+                path.unlink()
 
 
 def _read(path: Path) -> _Note | None:
