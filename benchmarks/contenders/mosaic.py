@@ -47,7 +47,7 @@ def tokens(parts: list[tuple[Path, NDArray[Any]]]) -> Iterator[NDArray[Any]]:
 
 def loader(job: Job, tokenizer: Any) -> DataLoader[Any]:
     """Its StreamingDataset, or the LocalDataset that it offers for files on disk."""
-    collate = partial(_collate, id_type(tokenizer))
+    collate = partial(collate_bytes, id_type(tokenizer))
     if job.variant == "LocalDataset":
         return data_loader(LocalDataset(str(job.output)), job, shuffle=True, collate_fn=collate)
     rows = StreamingDataset(local=str(job.output), shuffle=True, batch_size=job.batch_size)
@@ -67,6 +67,6 @@ def _write(job: Job, file: str) -> tuple[Path, NDArray[Any]]:
     return folder, tail
 
 
-def _collate(dtype: np.dtype[Any], rows: list[dict[str, bytes]]) -> Any:
+def collate_bytes(dtype: np.dtype[Any], rows: list[dict[str, bytes]]) -> Any:
     ids = np.frombuffer(b"".join(row["ids"] for row in rows), dtype)
     return hf_batch(ids.reshape(len(rows), -1))

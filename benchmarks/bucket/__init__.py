@@ -1,0 +1,1 @@
+"""Training straight from a bucket: `python -m benchmarks.bucket`."""
