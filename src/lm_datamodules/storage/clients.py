@@ -77,7 +77,7 @@ class Access:
     def hub(self) -> Any:
         from huggingface_hub import HfFileSystem
 
-        given = {name: self.options.get(name) for name in ("endpoint", "token")}
+        given: dict[str, Any] = {name: self.options.get(name) for name in ("endpoint", "token")}
         return HfFileSystem(**given, skip_instance_cache=True)
 
     @contextmanager
@@ -171,7 +171,7 @@ def parse(url: str, options: Mapping[str, Any] | None) -> tuple[str, Access]:
 
 def _hub_files(root: str, endpoint: str | None, token: Any) -> tuple[str, dict[str, str]]:
     from huggingface_hub import constants
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     found = _HUB_REPOSITORY.match(root)
     assert found is not None
