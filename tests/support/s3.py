@@ -75,6 +75,8 @@ def seaweedfs(folder):
     ports = dict(zip(options, _free_ports(len(options)), strict=True))
     endpoint, log = f"http://127.0.0.1:{ports['s3.port']}", Path(folder, "weed.log")
     command = [
+        # So that a test run that is killed leaves no server behind.
+        *(("setpriv", "--pdeathsig=KILL") if shutil.which("setpriv") else ()),
         *("weed", "-logtostderr", "server", "-s3", "-dir=.", "-master.telemetry=false"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),
         *("-master.peers=none", "-master.volumeSizeLimitMB=4096", "-volume.max=32"),
