@@ -68,6 +68,8 @@ def test_a_folder_is_listed_once(s3):
         assert files[1].read() == b"deep/b"
         assert folder.names() == ["a", "deep"]
         assert folder.exists()
+        proxy.set(cut=1, times=2)
+        assert folder.walk() == files
 
 
 @pytest.mark.parametrize("size", [10, 2**24 + 1])

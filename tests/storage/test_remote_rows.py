@@ -39,7 +39,8 @@ def data_at(place, **options):
 
 def batches_of(data):
     data.setup()
-    loaders = data.train_dataloader(), data.val_dataloader()
+    val = data.val_dataloader()
+    loaders = data.train_dataloader(), *(val.values() if isinstance(val, dict) else [val])
     return [
         {key: value.tolist() for key, value in batch.items() if torch.is_tensor(value)}
         for loader in loaders
@@ -93,7 +94,9 @@ def test_packed_rows_need_only_their_own_bytes(s3, copies):
         assert not proxy.log()
         tokens = sum(batch["input_ids"].numel() for batch in data.train_dataloader())
         assert all(target.endswith(".bin") for _, target, _ in proxy.log())
-        assert 2 * tokens <= proxy.counts()["bytes"] <= 2.2 * tokens
+        # A busy machine makes stragglers, so each range counts once.
+        ranges = [asked.removeprefix("bytes=").split("-") for *_, asked in set(proxy.log())]
+        assert sum(int(last) + 1 - int(first) for first, last in ranges) == 2 * tokens
 
 
 def test_a_shard_replaced_during_the_run_stops_the_loader(s3, copies):

@@ -5,7 +5,7 @@ import io
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +21,7 @@ from .runtime import runtime
 # A larger file is sent in parts.
 _ONE_PUT = 2**24
 _CLOCKS_DIFFER_BY = 2
+_LISTINGS = 4
 _RANGE_HINT = "Check the connection and storage_options=, and that the server honours Range."
 
 
@@ -70,17 +71,14 @@ class RemoteFile(Location):
         return [self.address, size, str(tag)]
 
     def names(self) -> list[str]:
-        with self._listing():
-            found = runtime().obstore.list_with_delimiter(self.connect(), self._key or None)
+        found = self._list(runtime().obstore.list_with_delimiter)
         paths = [*found["common_prefixes"], *(file._key for file in self._listed(found["objects"]))]
         if not paths and self._key:
             raise MissingFileError(f"{self} does not exist, or is no folder. Check the URL.")
         return sorted({path.rpartition("/")[2] for path in paths})
 
     def walk(self) -> list[Self]:
-        with self._listing():
-            found = runtime().obstore.list(self.connect(), self._key or None).collect()
-        return self._listed(found)
+        return self._listed(self._list(lambda *at: runtime().obstore.list(*at).collect()))
 
     def connect(self) -> Any:
         with self.access.failures(self.address):
@@ -158,18 +156,20 @@ class RemoteFile(Location):
         )
 
     def _holds_anything(self) -> bool:
-        if not self.access.is_bucket:
-            return False
         # Those who may read need not be allowed to list.
-        with suppress(OSError), self._listing():
-            found = runtime().obstore.list(self.connect(), self._key or None, chunk_size=1)
-            return next(iter(found), None) is not None
+        with suppress(OSError):
+            return bool(self._list(lambda *at: next(runtime().obstore.list(*at, chunk_size=1), [])))
         return False
 
-    def _listing(self) -> Any:
+    def _list(self, ask: Callable[[Any, str | None], Any]) -> Any:
         if not self.access.is_bucket:
             raise RemoteError(f"{self} cannot be listed over HTTP. Pass the URL of each file.")
-        return self.access.failures(self.address)
+        # obstore takes up a range that is cut short, but not a listing.
+        for _ in range(_LISTINGS - 1):
+            with suppress(RemoteError), self.access.failures(self.address):
+                return ask(self.connect(), self._key or None)
+        with self.access.failures(self.address):
+            return ask(self.connect(), self._key or None)
 
     def _listed(self, objects: Iterable[dict[str, Any]]) -> list[Self]:
         objects = sorted(objects, key=lambda meta: meta["path"])
