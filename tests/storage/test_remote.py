@@ -70,6 +70,9 @@ def test_a_folder_is_listed_once(s3):
         assert folder.exists()
         proxy.set(cut=1, times=2)
         assert folder.walk() == files
+        proxy.set(cut=1, times=1)
+        with pytest.raises(FileNotFoundError):
+            (folder / "missing").read()
 
 
 @pytest.mark.parametrize("size", [10, 2**24 + 1])

@@ -113,9 +113,9 @@ class RemoteFile(Location):
         try:
             return await self.fetch(start, None if length < 0 else start + length)
         except RemoteError:
-            # Servers refuse a range that starts past the end.
-            if size is None and (start or length > 0):
-                with suppress(OSError):
+            # Servers refuse a range that starts past the end, and a "not found" may be cut short.
+            if size is None:
+                with suppress(RemoteError):
                     if start >= await asyncio.to_thread(self.size):
                         return b""
             raise
