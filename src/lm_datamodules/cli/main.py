@@ -14,9 +14,11 @@ _TRAINER_COMMANDS = {
 }
 _OWN_COMMANDS = {
     "prepare": "download and tokenize all that a run needs, so that it runs offline",
+    "export": "write a run's tokens to a folder or a bucket",
     "inspect": "show a run's data, or what the model saw at one step",
     "perplexity": "score a model on standard slices",
     "cache": "list the caches, or remove some",
+    "verify": "check every byte of an export or a cache entry",
 }
 
 

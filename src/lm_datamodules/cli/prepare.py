@@ -20,7 +20,7 @@ _DESCRIPTION = "Download and tokenize all that a run needs, so that it then runs
 def main(argv: list[str]) -> None:
     """Run the command."""
     run = read_run(argv, "prepare", _DESCRIPTION, _add_arguments)
-    with _executor_of(run.args.scheduler) as executor:
+    with executor_of(run.args.scheduler) as executor:
         if isinstance(run.data, LMDataModule):
             run.data.prepare_data(executor)
             # Says what each split holds.
@@ -53,7 +53,7 @@ def _add_arguments(parser: LightningArgumentParser) -> None:
 
 
 @contextmanager
-def _executor_of(scheduler: str | None) -> Iterator[Executor | None]:
+def executor_of(scheduler: str | None) -> Iterator[Executor | None]:
     if scheduler is None:
         yield None
         return

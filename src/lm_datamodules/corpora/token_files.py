@@ -1,17 +1,22 @@
-"""Token files that another tool wrote."""
+"""Token files: an export, or those that another tool wrote."""
 
 from concurrent.futures import Executor
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
+from ..chunking import Chunking
 from ..corpus import Corpus, TokenizedCorpus
+from ..corpus.exported import ExportedCorpus, export_at
 from ..corpus.portions import Portion
 from ..datamodule import LMDataModule
+from ..datamodule.hparams import revive
+from ..datamodule.options import Options
 from ..datamodule.signature import generated_init
 from ..errors import UserError
 from ..reporting import counted
 from ..sources.paths import PathsLike
 from ..store import TokenStore
+from ..store.export.manifest import Export
 from ..store.foreign import TokenFile, open_splits, parse_dtype, store_of
 from ..tokenization import TokenizerLike
 
@@ -26,16 +31,20 @@ _TEXT_OPTIONS = {
 
 @generated_init(without=("transform", "cache_key"))
 class TokenFilesDM(LMDataModule):
-    """NumPy, nanoGPT, llm.c, Megatron, Dolma or datatrove token files, read in place.
+    """An export, or NumPy, nanoGPT, llm.c, Megatron, Dolma or datatrove files, read in place.
+
+    An export brings its own splits, tokenizer and chunking.
 
     Args:
-        path: A file, a folder, a glob, a Megatron stem or a list of them. Files and folders with
-            "val" or "test" as a word of their name make up those splits.
+        path: An export's folder or URL. Or a file, a folder, a glob, a Megatron stem or a list of
+            them, where those with "val" or "test" as a word of their name make up those splits.
         tokenizer: The one that wrote the files. With it, ids are checked as they are read, and
             `vocab_size`, `encode` and `decode` work.
         dtype: Of the ids, such as "uint16", for files that do not record it.
         val_path: The validation files. Without any, `split` holds some tokens out.
         test_path: The test files.
+        seq_len: Tokens in a row. By default an export's own, or else 1024.
+        batch_format: "hf" or "xy". By default an export's own, or else "hf".
     """
 
     path: PathsLike  # type: ignore[misc]
@@ -44,13 +53,52 @@ class TokenFilesDM(LMDataModule):
     _: KW_ONLY
     val_path: PathsLike | None = None
     test_path: PathsLike | None = None
+    seq_len: int | None = None  # type: ignore[assignment]
+    batch_format: Literal["hf", "xy"] | None = None  # type: ignore[assignment]
 
     _unlisted = tuple(_TEXT_OPTIONS)
+    _looked_at: tuple[object, Export | None] = None, None
 
     def make_corpus(self) -> Corpus:
-        return _TokenFiles(self.path, self.val_path, self.test_path, self.dtype)
+        if (export := self._export(looks_again=True)) is None:
+            return _TokenFiles(self.path, self.val_path, self.test_path, self.dtype)
+        for name in ("val_path", "test_path", "dtype"):
+            if getattr(self, name) is not None:
+                raise UserError(
+                    f"{export.folder} is an export, which has its own {name}=. Leave it out."
+                )
+        return ExportedCorpus(export)
+
+    def _export(self, looks_again: bool = False) -> Export | None:
+        """An export never changes, so one that was found is not read again."""
+        place, (known, export) = (self.path, self.storage_options), self._looked_at
+        if known != place or (looks_again and export is None):
+            self._looked_at = place, export_at(*place, must_be_finished=looks_again)
+        return self._looked_at[1]
+
+    @property
+    def _default_chunkings(self) -> tuple[Chunking, ...]:  # type: ignore[override]
+        if (export := self._export()) is None or self.chunking is not None:
+            return LMDataModule._default_chunkings
+        rows, names = export.manifest.rows, ("chunking", "eval_chunking")
+        return tuple(revive(name, rows[name], Chunking) for name in names)  # type: ignore[type-abstract]
+
+    def _options(self) -> Options:
+        # It may have been written since this object was made.
+        export = self._export() or self._export(looks_again=True)
+        self._take_rows_of(export)
+        options = super()._options()
+        if export and options.tokenizer in (None, "char"):
+            options.tokenizer = export.tokenizer
+        return options
+
+    def _take_rows_of(self, export: Export | None) -> None:
+        for name in ("seq_len", "batch_format"):
+            if self._passed.get(name) is None:
+                vars(self)[name] = export.manifest.rows[name] if export else getattr(Options, name)
 
     def _check_options(self) -> None:
+        self._take_rows_of(export := self._export())
         super()._check_options()
         if self.dtype is not None:
             vars(self)["dtype"] = str(parse_dtype(self.dtype))
@@ -63,9 +111,9 @@ class TokenFilesDM(LMDataModule):
                     "are and split by position. Leave it out."
                 )
         for name in ("bos_token", "eos_token", "pad_token"):
-            if self.tokenizer is None and getattr(self, name) is not None:
+            if self.tokenizer is None and not export and getattr(self, name) is not None:
                 raise UserError(f"{name}= needs a tokenizer to look it up in. Pass tokenizer=.")
-        if isinstance(self.tokenizer, str) and self.tokenizer == "char":
+        if isinstance(self.tokenizer, str) and self.tokenizer == "char" and not export:
             raise UserError(
                 'tokenizer="char" takes its alphabet from text, and token files have none. Leave '
                 "tokenizer= out."
@@ -82,7 +130,14 @@ class _TokenFiles(Corpus):
     def _origins(self, job: TokenizedCorpus) -> dict[str, list[TokenFile]]:
         dtype = None if self.dtype is None else parse_dtype(self.dtype)
         must_train = job.settings.split is not None or self.val_path is not None
-        splits = open_splits(self.path, self.val_path, self.test_path, dtype, must_train=must_train)
+        splits = open_splits(
+            self.path,
+            self.val_path,
+            self.test_path,
+            dtype,
+            must_train=must_train,
+            storage_options=job.settings.storage_options,
+        )
         for split, files in splits.items():
             first = files[0].head.path
             job.say(f"{split} files: {counted(len(files), 'file')}, from {first}")

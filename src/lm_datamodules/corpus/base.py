@@ -13,7 +13,7 @@ from ..sources.iterables import IterableSource
 from ..sources.portable import Portable
 from ..sources.transform import Transformed
 from ..split_names import SPLITS
-from ..store import Recipe, TokenStore, prepare_store
+from ..store import Recipe, TokenStore
 from .portions import Portion
 
 if TYPE_CHECKING:
@@ -44,6 +44,9 @@ class Corpus:
 
     # The built-in corpora refine what follows, and so reach their readers' fast paths.
 
+    # Whether its splits were settled earlier: none is held out unasked, and one may be empty.
+    _is_split = False
+
     def _sources(self, job: "TokenizedCorpus") -> Mapping[str, Source]:
         name, key, sources = type(self).__qualname__, self.key(), {}
         for split in self.splits:
@@ -71,7 +74,7 @@ class Corpus:
         if not portion.is_whole:
             source = HashedShare(source, portion.low, portion.high, job.settings.split_seed)
         recipe = Recipe(source, job.tokenizer, *job.markers(), limit)
-        store = prepare_store(recipe, job.cache, executor)
+        store = job.build(recipe, executor)
         if store.filtered and not len(store):
             raise UserError(
                 f"transform= dropped all {store.filtered:,} records of {store.label}. It must "

@@ -1,5 +1,6 @@
 """A corpus together with a tokenizer: its splits, their limits, and the store of each."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -7,13 +8,13 @@ from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from ..cache import cache_root
 from ..errors import UserError
 from ..sources.alphabet import alphabet_of
 from ..sources.transform import Transform
-from ..store import TokenStore, load_shared_tokenizer, sample_of
+from ..store import Recipe, TokenStore, load_shared_tokenizer, prepare_store, sample_of
 from ..tokenization import Tokenizer
 from ..tokenization.characters import CharTokenizer
 from .base import Corpus
@@ -81,6 +82,8 @@ class TokenizedCorpus:
 
     @cached_property
     def portions(self) -> dict[str, Portion]:
+        if self.corpus._is_split and self.settings.split is None:
+            return {split: Portion(split) for split in self.origins}
         return portions_of(self.origins, self.settings.split)
 
     @cached_property
@@ -112,6 +115,16 @@ class TokenizedCorpus:
         self._stores = {key: store for key, store in self._stores.items() if store.is_temporary}
         for name in ("corpus", "origins", "portions", "tokenizer", "transform") * lists_again:
             vars(self).pop(name, None)
+
+    def build(self, recipe: Recipe, executor: Executor | None) -> TokenStore:
+        return prepare_store(recipe, self.cache, executor)
+
+    def building_with(self, build: Callable[[Recipe, Executor | None], TokenStore]) -> Self:
+        """A fresh look at the same corpus, whose stores `build` makes in place of the cache."""
+        job = copy.copy(self)
+        job.refresh(lists_again=True)
+        vars(job)["build"] = build
+        return job
 
     def markers(self, with_eos: bool = True) -> tuple[int | None, int | None]:
         """The ids to put before and after each document."""
@@ -153,7 +166,9 @@ class TokenizedCorpus:
                 'limit_by="sample" to draw them from the whole split.',
                 logging.WARNING if bias else logging.INFO,
             )
-        if not len(store) and (split == "train" or portion.is_whole):
+        if not len(store) and (
+            split == "train" or (portion.is_whole and not self.corpus._is_split)
+        ):
             raise UserError(
                 f"There is no {split} text in {store.label}. Check that it is not empty, and that "
                 "text_column= and split= are right."

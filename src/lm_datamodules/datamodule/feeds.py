@@ -61,11 +61,11 @@ class CorpusFeed:
         say: Speaker,
     ) -> None:
         self.options, self.say = options, say
-        self._training = options.chunking or defaults[0]
-        self._evaluation = (
+        self.training = options.chunking or defaults[0]
+        self.evaluation = (
             options.eval_chunking or (options.chunking or defaults[1]).for_evaluation()
         )
-        both = self._training, self._evaluation
+        both = self.training, self.evaluation
         settings = settings_of(options, any(getattr(c, "start_with_bos", False) for c in both))
         self.corpus = TokenizedCorpus(make_corpus, settings, tokenizers, say)
         self.refresh = self.corpus.refresh
@@ -90,7 +90,7 @@ class CorpusFeed:
         options, is_train = self.options, split == "train"
         return ChunkedDataset(
             self.corpus.store(split, executor),
-            self._training if is_train else self._evaluation,
+            self.training if is_train else self.evaluation,
             self.layout(seed),
             options.batch_format,
             None if is_train else options.max_eval_samples,

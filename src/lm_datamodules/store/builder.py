@@ -4,19 +4,20 @@ import os
 import shutil
 import tempfile
 import weakref
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from ..cache import build_lock, write_json
-from ..errors import UserError
-from ..reporting import log, progress_bar
+from ..reporting import log
+from ..sources.base import Part
 from ..storage import Location, locate
 from .disk import announce_and_check_disk
 from .manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardRecord
-from .recipe import Encoding, Recipe
+from .recipe import Recipe
 from .task import ShardTask, share_encoding, unshared_cache
+from .task_run import TaskRun
 from .token_store import TokenStore
 from .workspace import Workspace
 
@@ -57,7 +58,7 @@ def _build_for_this_run(recipe: Recipe) -> TokenStore:
     return store
 
 
-class _Build:
+class _Build(TaskRun):
     """Tasks write into a work folder. Their shards move up, and the manifest is written last.
 
     The lock only saves work: builders that run at once each move up the same bytes.
@@ -66,15 +67,10 @@ class _Build:
     def __init__(
         self, recipe: Recipe, path: Path, executor: Executor | None, damaged: Manifest | None = None
     ) -> None:
-        self._recipe = recipe
+        super().__init__(recipe, executor)
         self._path, self._folder = path, locate(path)
         self._workspace = Workspace(path)
         self._work = locate(self._workspace.path)
-        self._executor = executor
-        self._encoding: Encoding | Location = recipe.encoding
-        self._dtype = recipe.encoding.dtype.str
-        self._parts = recipe.source.parts(recipe.tokenizer.cut_points)
-        self._running: dict[int, tuple[Future[ShardRecord], int | None]] = {}
         self._earlier = {record.file: record for record in damaged.shards} if damaged else {}
         if damaged:
             log.warning("The cache %s is damaged. Rebuilding what is missing.", path)
@@ -90,8 +86,7 @@ class _Build:
                 raise
             manifest = theirs
         finally:
-            for future, _ in self._running.values():
-                future.cancel()
+            self._cancel()
         # A builder that is still running now stops, and opens the store.
         shutil.rmtree(self._workspace.path.parent, ignore_errors=True)
         return manifest
@@ -104,10 +99,7 @@ class _Build:
         records = self._run_tasks()
         if cache is not None and recipe.folder(cache) != self._path:
             self._workspace.discard()
-            raise UserError(
-                f"{recipe.source.label} changed while it was being read. Let whatever writes "
-                "it finish, then run again."
-            )
+            raise self._changed()
         # Shards that another node is already reading are better not replaced.
         if theirs := _whole(self._folder):
             return theirs
@@ -124,35 +116,11 @@ class _Build:
         write_json(self._folder / MANIFEST, manifest)
         return manifest
 
-    def _run_tasks(self) -> list[ShardRecord]:
-        recipe, parts = self._recipe, self._parts
-        finished = {index: record for index in range(len(parts)) if (record := self._found(index))}
-        pending = [part for index, part in enumerate(parts) if index not in finished]
-        announce_and_check_disk(recipe, pending, self._path)
-        total = None if recipe.limit else sum(part.text_bytes for part in parts) or None
-        records: list[ShardRecord] = []
-        tokens = text_bytes = 0
-        with progress_bar(f"Tokenizing {recipe.source.label}", total, "B") as bar:
-            for index, part in enumerate(parts):
-                room = recipe.limit and recipe.limit - tokens
-                if room == 0:
-                    break
-                if self._executor:
-                    self._submit_from(index, finished, room, tokens / max(text_bytes, 1))
-                record = finished.get(index) or self._result(index, room)
-                if record is None or not _fits(record, room):
-                    # It ran before its share of the limit was known. Again gives the same bytes
-                    # as any other order of work would.
-                    task = self._task(index, room)
-                    Path(task.path.with_suffix(".json").address).unlink(missing_ok=True)
-                    pool = self._executor
-                    record = pool.submit(task).result() if pool else task(bar.update)
-                records.append(record)
-                tokens += record.tokens
-                text_bytes += part.text_bytes
-                if total:
-                    bar.update(text_bytes - bar.n)
-        return records
+    def _announce(self, pending: list[Part]) -> None:
+        announce_and_check_disk(self._recipe, pending, self._path)
+
+    def _forget(self, task: ShardTask) -> None:
+        Path(task.path.with_suffix(".json").address).unlink(missing_ok=True)
 
     def _task(self, index: int, room: int | None) -> ShardTask:
         return ShardTask(self._parts[index], self._encoding, self._work / _shard_name(index), room)
@@ -165,37 +133,6 @@ class _Build:
         record = self._earlier.get(name)
         return record if record and record.is_intact(self._folder, self._dtype) else None
 
-    def _submit_from(
-        self, first: int, finished: dict[int, ShardRecord], room: int | None, tokens_per_byte: float
-    ) -> None:
-        """Submit every task or, under a limit, as many as are likely to be needed."""
-        assert self._executor is not None
-        if room is None and first > 0:
-            return
-        expected = 0.0
-        for index in range(first, len(self._parts)):
-            if index not in finished and index not in self._running:
-                self._running[index] = self._executor.submit(self._task(index, room)), room
-            expected += self._parts[index].text_bytes * tokens_per_byte
-            if room is not None and (expected >= room or tokens_per_byte == 0):
-                break
-
-    def _result(self, index: int, room: int | None) -> ShardRecord | None:
-        if index not in self._running:
-            return None
-        future, its_room = self._running.pop(index)
-        try:
-            return future.result()
-        except UserError:
-            if its_room == room:
-                raise
-            return None  # the bad row may lie beyond the limit
-
 
 def _shard_name(index: int) -> str:
     return f"{index:06}.bin"
-
-
-def _fits(record: ShardRecord, room: int | None) -> bool:
-    """Whether a task that was given `room` would have written just this shard."""
-    return room is None or (record.tokens == room if record.cut else record.tokens < room)

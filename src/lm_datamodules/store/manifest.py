@@ -15,7 +15,10 @@ TAIL_BYTES = 16
 
 
 class ShardRecord(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A shard file holds its tokens, zeros up to a multiple of 8 bytes, then its document ends."""
+    """A shard file holds its tokens, zeros up to a multiple of 8 bytes, then its document ends.
+
+    If it has a loss mask, a byte for each token follows.
+    """
 
     file: str
     tokens: int
@@ -28,16 +31,25 @@ class ShardRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     tail: str
     # Records that `transform` dropped. Written only if there are any.
     filtered: int = 0
+    # The checksum of its loss mask, if it has one.
+    mask: str | None = None
 
-    def regions(self, folder: Location, dtype: str) -> tuple[Region, Region]:
+    def regions(self, folder: Location, dtype: str) -> tuple[Region, Region, Region]:
+        """The tokens, the ends and the mask, which is empty if there is none."""
         tokens = Region(folder / self.file, dtype, self.tokens)
-        return tokens, Region(tokens.path, "<i8", self.documents, tokens.stop + -tokens.stop % 8)
+        ends = Region(tokens.path, "<i8", self.documents, tokens.stop + -tokens.stop % 8)
+        return tokens, ends, Region(tokens.path, "u1", self.tokens if self.mask else 0, ends.stop)
+
+    def open(self, folder: Location, dtype: str) -> Shard:
+        tokens, ends, mask = self.regions(folder, dtype)
+        masked = mask.view if self.mask else None
+        return Shard(str(tokens.path), self.tokens, tokens.view, ends.whole, self.documents, masked)
 
     def is_intact(self, folder: Location, dtype: str) -> bool:
-        ends = self.regions(folder, dtype)[1]
+        last = self.regions(folder, dtype)[-1]
         try:
             # Asking for a byte too many checks the size as well.
-            return ends.path.read(max(0, ends.stop - TAIL_BYTES), TAIL_BYTES + 1).hex() == self.tail
+            return last.path.read(max(0, last.stop - TAIL_BYTES), TAIL_BYTES + 1).hex() == self.tail
         except FileNotFoundError:
             return False
 
@@ -71,9 +83,7 @@ class Manifest(msgspec.Struct, frozen=True):
         shards = []
         total = position = 0
         for record in self.shards:
-            tokens, ends = record.regions(folder, self.dtype)
-            name = str(tokens.path)
-            shards.append(Shard(name, record.tokens, tokens.view, ends.whole, record.documents))
+            shards.append(record.open(folder, self.dtype))
             total = combine(total, int(record.checksum, 16), position)
             position += record.tokens
         skipped = sum(record.skipped for record in self.shards)

@@ -45,7 +45,7 @@ class ShardTask:
 
     def __call__(self, on_progress: Callable[[int], object] | None = None) -> ShardRecord:
         """Write the shard, then a note beside it that lets a later build skip this task."""
-        if not (path := locate(self.path)).parent.exists():
+        if not (path := locate(self.path)).is_remote and not path.parent.exists():
             raise unshared_cache(path.parent)
         count = skipped = filtered = total = 0
         all_ends = [np.empty(0, np.int64)]
@@ -111,7 +111,8 @@ def _read_encoding(path: Location) -> Encoding:
 def unshared_cache(path: Location) -> UserError:
     return UserError(
         f"{path} is not there for all processes. Pass a cache_dir= that this machine and every "
-        "worker see at the same path, and remove nothing from it during the build."
+        "worker see at the same path, and remove nothing from it during the build. An export needs "
+        "such a folder, or a bucket, as its destination."
     )
 
 

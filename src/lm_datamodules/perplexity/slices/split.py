@@ -30,9 +30,11 @@ class SplitStream(Stream):
                 f'Slice "{self.name}": {kind} has no {self.split} split that is one stream of '
                 "unmasked tokens. Pass data= a DataModule of text or token files, or use path=."
             )
-        if self.data.tokenizer is not None and self.data._tokenizer.digest != tokenizer.digest:
+        # Token files may have none.
+        own = getattr(self.data, "_tokenizer", None)
+        if own is not None and own.digest != tokenizer.digest:
             raise UserError(
-                f'Slice "{self.name}": {kind} uses the tokenizer {self.data._tokenizer.name}, not '
+                f'Slice "{self.name}": {kind} uses the tokenizer {own.name}, not '
                 f"{tokenizer.name}. Give both the model's tokenizer."
             )
         return Prepared(dataset.store, Origin(f"{kind} {self.split}: {dataset.store.label}"))
