@@ -275,7 +275,7 @@ def test_format_1_opens():
 
 
 def test_a_bucket_opens_in_a_few_requests_and_holds_no_secret(s3, notes):
-    wide = BYTES | {"seq_len": 256, "batch_size": 1}
+    wide = BYTES | {"seq_len": 64}
     original = TextFilesDM(notes, **wide)
     secret = {"secret_access_key": "dummy-secret-key", "access_key_id": "dummy-access-key"}
     sampled = {"max_train_tokens": 999, "limit_by": "sample", "storage_options": secret}
