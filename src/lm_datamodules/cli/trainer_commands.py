@@ -6,11 +6,13 @@ import signal
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch import Trainer
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, SaveConfigCallback
 
 from ..errors import UserError
 from ..lightning_internals import checkpoint_being_loaded, wraps_weights
+from ..terminal import without_secrets
 from .base import ConfigCLI, config_mistakes, require
 from .checkpoints import read_checkpoint
 from .mistakes import PROGRAM
@@ -19,6 +21,21 @@ from .predictions import PredictionsFile
 _VOCAB_SIZE = "model.init_args.vocab_size"
 # The Trainer looks these up itself.
 _CHECKPOINT_NAMES = ("best", "last", "hpc", "registry")
+
+
+class _SaveWithoutSecrets(SaveConfigCallback):
+    def __init__(self, parser: LightningArgumentParser, config: Namespace, **options: Any) -> None:
+        super().__init__(parser, _scrubbed(config), **options)
+
+
+def _scrubbed(value: Any) -> Any:
+    if isinstance(value, Namespace):
+        return Namespace(**_scrubbed(vars(value)))
+    if isinstance(value, dict):
+        return {k: None if k == "storage_options" else _scrubbed(v) for k, v in value.items()}
+    if isinstance(value, list):
+        return list(map(_scrubbed, value))
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 class TrainerCLI(ConfigCLI):
@@ -31,6 +48,7 @@ class TrainerCLI(ConfigCLI):
         super().__init__(
             [command, *argv],
             parser_kwargs={"prog": PROGRAM},
+            save_config_callback=_SaveWithoutSecrets,
             save_config_kwargs={"config_filename": saved, "overwrite": True},
         )
 

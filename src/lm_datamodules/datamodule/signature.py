@@ -27,7 +27,7 @@ def generated_init(
         for name, annotation in annotations.items():
             if annotation is KW_ONLY:
                 kind = Parameter.KEYWORD_ONLY
-            elif not str(annotation).startswith("typing.ClassVar"):
+            elif name[0] != "_" and not str(annotation).startswith("typing.ClassVar"):
                 default = vars(cls).get(name, Parameter.empty)
                 own[name] = Parameter(name, kind, default=default, annotation=annotation)
         fields = sorted((own | getattr(cls, "_fields", {}) | own).values(), key=lambda p: p.kind)

@@ -1,8 +1,10 @@
 """From the paths that a user gives to the token files of each split, and on to a store."""
 
+import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,14 @@ import numpy as np
 
 from ...errors import UserError
 from ...reporting import counted
-from ...sources.paths import PathsLike, absolute, entries_of, find_files
+from ...sources.paths import PathsLike, absolute, entries_of, find_files, find_remote
 from ...split_names import SPLIT_OF_WORD
-from ...storage import locate
+from ...storage import Location, locate
+from ...storage.urls import is_url, without_secrets
 from ..token_store import TokenStore
 from .detection import is_token_file, open_token_file
 from .fingerprint import fingerprint
-from .token_file import TokenFile
+from .token_file import TokenFile, at_once
 
 
 def open_splits(
@@ -26,26 +29,39 @@ def open_splits(
     dtype: np.dtype[Any] | None,
     *,
     must_train: bool,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> dict[str, list[TokenFile]]:
     """A file that is named for evaluation is trained on only if no other is, and one must be."""
     given = {
-        split: _open_all(paths, f"{split}_path", dtype)
+        split: _open_all(paths, f"{split}_path", dtype, storage_options)
         for split, paths in (("val", val_path), ("test", test_path))
         if paths is not None
     }
     taken = {os.path.realpath(file.shard.name) for files in given.values() for file in files}
-    found = _open_all(path, "path", dtype)
+    found = _open_all(path, "path", dtype, storage_options)
     if taken:
         found = [file for file in found if os.path.realpath(file.shard.name) not in taken] or found
-    folders = [*filter(os.path.isdir, map(absolute, entries_of(path)))]
+    folders = [*filter(None, (_folder_at(entry, found) for entry in entries_of(path)))]
     if val_path is not None and {os.path.basename(folder) for folder in folders} == {"train"}:
         return {"train": found} | given
     # What all the paths have in common says nothing: the data may well be kept under /home/dev.
-    root = os.path.commonpath({*(file.head.path.parent.address for file in found), *folders})
+    names = [_as_path(file.shard.name) for file in found]
+    root = os.path.commonpath({*map(os.path.dirname, names), *folders})
     named: dict[str, list[TokenFile]] = {}
-    for file in found:
-        named.setdefault(_split_in(file.shard.name[len(root) :]), []).append(file)
+    for name, file in zip(names, found, strict=True):
+        named.setdefault(_split_in(name[len(root) :]), []).append(file)
     return ({"train": found} if must_train and "train" not in named else named) | given
+
+
+def _as_path(name: str) -> str:
+    return os.path.normpath(f"/{without_secrets(name)}") if is_url(name) else name
+
+
+def _folder_at(entry: str | os.PathLike[str], found: list[TokenFile]) -> str | None:
+    if not is_url(entry):
+        return absolute(entry) if os.path.isdir(absolute(entry)) else None
+    folder = _as_path(str(entry))
+    return folder if any(_as_path(f.shard.name).startswith(f"{folder}/") for f in found) else None
 
 
 def _split_in(name: str) -> str:
@@ -65,11 +81,16 @@ def store_of(files: Sequence[TokenFile], vocab_size: int | None) -> TokenStore:
     return store
 
 
-def _open_all(paths: PathsLike, argument: str, dtype: np.dtype[Any] | None) -> list[TokenFile]:
+def _open_all(
+    paths: PathsLike, argument: str, dtype: np.dtype[Any] | None, options: Mapping[str, Any] | None
+) -> list[TokenFile]:
     files = []
     for entry in entries_of(paths):
-        found = map(locate, _find(entry, argument))
-        opened = [file for path in found if (file := open_token_file(path, dtype))]
+        if is_url(entry):
+            found = _find_remote(str(entry), argument, options)
+        else:
+            found = [*map(locate, _find(entry, argument))]
+        opened = [*filter(None, at_once(partial(open_token_file, dtype=dtype), found, found[0]))]
         _check_one_corpus(opened, argument)
         files += opened
     if not files:
@@ -87,6 +108,17 @@ def _find(entry: str | os.PathLike[str], argument: str) -> list[Path]:
     found = find_files([entry], argument, is_token_file)
     # A glob may match sidecars too.
     return [path for path in found if is_token_file(path)] or found
+
+
+def _find_remote(url: str, argument: str, options: Mapping[str, Any] | None) -> list[Location]:
+    given = locate(url, options)
+    if not is_token_file(Path(given.name)) and not glob.has_magic(without_secrets(url)):
+        # Megatron's pair goes by its stem, or by either file.
+        tokens = given.with_name(f"{given.name.removesuffix('.idx')}.bin")
+        if given.name and given.parent != given and tokens.exists():
+            return [tokens]
+    found = find_remote(url, argument, is_token_file, options)
+    return [file for file in found if is_token_file(Path(file.name))] or found
 
 
 def _check_one_corpus(files: list[TokenFile], argument: str) -> None:

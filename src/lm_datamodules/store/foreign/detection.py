@@ -27,6 +27,8 @@ def open_token_file(path: Location, dtype: np.dtype[Any] | None) -> TokenFile | 
     """None if it holds no tokens. `dtype` is the user's, which must fit what the file records."""
     try:
         file = _open(Head.of(path), dtype)
+    except UserError:
+        raise
     except OSError as error:
         raise UserError(
             f"{error.filename or path} cannot be read ({error.strerror}). Restore it, or leave "

@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 
 import xxhash
 
-from .token_file import Head, TokenFile
+from .token_file import Head, TokenFile, at_once
 
 _BLOCKS = 256
 _BLOCK_BYTES = 4096
@@ -29,9 +29,13 @@ def fingerprint(files: Sequence[TokenFile]) -> str:
 def _blocks(heads: Sequence[Head]) -> Iterator[bytes]:
     """Evenly spaced over the files end to end, or all there is if that is no more."""
     bounds = [0, *accumulate(head.size for head in heads)]
-    if bounds[-1] <= _BLOCKS * _BLOCK_BYTES:
-        yield from (head.path.read() for head in heads if head.size > len(head.content))
-        return
-    starts = (block * (bounds[-1] - _BLOCK_BYTES) // (_BLOCKS - 1) for block in range(_BLOCKS))
-    for at, some in groupby(starts, lambda start: bisect_right(bounds, start) - 1):
-        yield from heads[at].path.read_ranges((start - bounds[at], _BLOCK_BYTES) for start in some)
+    wanted = [(head, [(0, head.size)]) for head in heads if head.size > len(head.content)]
+    if bounds[-1] > _BLOCKS * _BLOCK_BYTES:
+        starts = (block * (bounds[-1] - _BLOCK_BYTES) // (_BLOCKS - 1) for block in range(_BLOCKS))
+        wanted = [
+            (heads[at], [(start - bounds[at], _BLOCK_BYTES) for start in some])
+            for at, some in groupby(starts, lambda start: bisect_right(bounds, start) - 1)
+        ]
+    if wanted:
+        for blocks in at_once(lambda one: one[0].path.read_ranges(one[1]), wanted, heads[0].path):
+            yield from blocks

@@ -1,8 +1,9 @@
 """What every format's reader is given, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,19 @@ from ...errors import UserError
 from ...storage import Location, Region
 from ..shard import Shard
 
+T = TypeVar("T")
+U = TypeVar("U")
+
 HEAD_BYTES = 1024
+_FILES_AT_ONCE = 64
+
+
+def at_once(function: Callable[[T], U], items: Iterable[T], where: Location) -> list[U]:
+    """`map`, on threads if the calls wait for a network."""
+    if not where.is_remote:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+        return list(threads.map(function, items))
 
 
 class Head(NamedTuple):
