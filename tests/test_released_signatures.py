@@ -24,6 +24,10 @@ HIDDEN = {"TokenFilesDM": {"add_bos", "add_eos", "split_by", "split_seed"}}
 for parameter in FACTS["MixtureDM"]["__init__"]:
     if parameter[0] in ("shuffle", "add_eos", "split_seed"):
         parameter[3] = "None"
+# Likewise these: an export brings its own, and other files get the released values.
+for parameter in FACTS["TokenFilesDM"]["__init__"]:
+    if parameter[0] in ("seq_len", "batch_format"):
+        parameter[3] = "None"
 
 
 def breaks(released, function, hidden=()):
@@ -102,6 +106,12 @@ def test_a_mixture_leaves_unset_options_to_its_sources(tmp_path):
     for split in ("train", "val"):
         alone, mixed = (next(data.iter_batches(split)) for data in (source, mixture))
         assert mixed["input_ids"].tolist() == alone["input_ids"].tolist()
+
+
+def test_token_files_that_are_no_export_keep_the_released_rows(tmp_path):
+    (path := tmp_path / "ids.bin").write_bytes(bytes(20_000))
+    data = lm_datamodules.TokenFilesDM(path, dtype="uint16")
+    assert (data.seq_len, data.batch_format) == (1024, "hf")
 
 
 @pytest.mark.parametrize("command", PINNED["flags"])

@@ -115,6 +115,13 @@ def test_the_rows_and_checkpoints_are_the_originals(notes, cache, how, options):
     run("verify", "out")
 
 
+def test_files_that_were_moved_are_not_tokenized_again(notes):
+    TextFilesDM(notes, **BYTES).prepare_data()
+    moved = TextFilesDM(shutil.move(notes, notes.with_name("moved")), **BYTES)
+    moved.export("out", executor=Counting(allowed=0))
+    assert_same(moved, TokenFilesDM("out"))
+
+
 def test_characters_and_the_way_rows_are_cut_come_along(text_file):
     original = ShakespeareDM(text_file, seq_len=12)
     original.export("out")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..cache import digest_of
 from ..errors import UserError
-from ..storage import Location, locate
+from ..storage import Location
 from ..storage.urls import without_secrets
 from ..store import Recipe, TokenStore, prepare_store
 from ..store.export.destination import Destination
@@ -28,6 +28,7 @@ from ..store.export.shards import DirectBuild, copy_store
 from ..store.export.tokenizers import TokenizerRecord, files_of
 from ..store.manifest import Manifest
 from ..store.recipe import Encoding
+from ..store.recognition import cached_store
 from ..terminal import printable
 from .tokenized import TokenizedCorpus
 
@@ -130,8 +131,8 @@ class _Writer:
         folder = destination.folder / "tokens" / cached.name
         manifest = Manifest.read(folder)
         if manifest is None or not (destination.finished or manifest.is_intact(folder)):
-            if (local := Manifest.read(locate(cached))) and local.is_intact(locate(cached)):
-                return local.open(locate(cached))
+            if (local := cached_store(recipe, cache, executor)) is not None:
+                return local
             if destination.finished:
                 raise destination.taken()
             destination.start(layout=OWN)

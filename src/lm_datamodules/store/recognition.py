@@ -20,19 +20,30 @@ _BYTES_PER_TOKEN = 100
 def prepare_store(recipe: Recipe, cache: Path, executor: Executor | None = None) -> TokenStore:
     """Open the store for `recipe`, or one of the same content, or else build it."""
     contents, stores = Contents(recipe.description(), cache, executor), cache / "tokens"
+    if contents.stamps and not (stores / contents.key / MANIFEST).exists():
+        store = _open(recipe, contents, stores)
+        if store is not None:
+            return store
+    store = builder.prepare_store(recipe, cache, executor)
+    contents.note(partial(_lengths, recipe, contents, stores / contents.key))
+    return store
 
+
+def cached_store(recipe: Recipe, cache: Path, executor: Executor | None) -> TokenStore | None:
+    """The store for `recipe`, or one of the same content, if the cache holds it whole."""
+    return _open(recipe, Contents(recipe.description(), cache, executor), cache / "tokens")
+
+
+def _open(recipe: Recipe, contents: Contents, stores: Path) -> TokenStore | None:
     def whole(key: str) -> Manifest | None:
         manifest = Manifest.read(folder := locate(stores / key))
         return manifest if manifest and manifest.is_intact(folder) else None
 
-    if contents.stamps and not (stores / contents.key / MANIFEST).exists():
-        key = contents.find(lambda key: whole(key) is not None)
-        if key and (manifest := whole(key)):
-            store = manifest.open(locate(stores / key))
-            store.label = recipe.source.label
-            return store
-    store = builder.prepare_store(recipe, cache, executor)
-    contents.note(partial(_lengths, recipe, contents, stores / contents.key))
+    key = contents.key if whole(contents.key) else contents.find(lambda key: bool(whole(key)))
+    if key is None or (manifest := whole(key)) is None:
+        return None
+    store = manifest.open(locate(stores / key))
+    store.label = recipe.source.label
     return store
 
 
