@@ -303,6 +303,18 @@ def test_a_bucket_opens_in_a_few_requests_and_holds_no_secret(s3, notes):
         original.export(s3.url)
 
 
+def test_a_mixtures_storage_options_open_its_exports(s3, notes, monkeypatch):
+    sources = {"a": TextFilesDM(notes, **BYTES, chunking=BestFit())}
+    (original := MixtureDM(sources)).export(s3.url)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(UserError, match="Check the credentials"):
+        TokenFilesDM(f"{s3.url}/a").setup()
+    options = {"key": "dummy-access-key", "secret": "dummy-secret-key"}
+    copy = MixtureDM({"a": TokenFilesDM(f"{s3.url}/a")}, storage_options=options)
+    assert_same(original, copy, ["train"])
+    assert "dummy" not in repr([copy, copy.hparams, copy.state_dict()])
+
+
 def test_the_example(s3, notes, cache):
     script, url = "export_to_bucket.py", f"{s3.url}/notes"
     finish([start(run_script, script, "prepare", url, str(notes), "--tokenizer=byte")])

@@ -104,6 +104,8 @@ class MixtureDM(LMDataModule):
             raise UserError(f'Source "{name}" has skip_steps. Pass them to the MixtureDM instead.')
         if isinstance(source, MixtureDM):
             raise UserError(f'Source "{name}" is a mixture. Pass its sources instead.')
+        # An export's own options are in its bucket.
+        vars(source)["_mixtures_storage_options"] = self.storage_options
         ours, theirs = self._options(), source._options()
         if ours.transform is not None:
             if "transform" not in source._fields:

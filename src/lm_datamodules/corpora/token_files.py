@@ -71,9 +71,17 @@ class TokenFilesDM(LMDataModule):
 
     def _export(self, looks_again: bool = False) -> Export | None:
         """An export never changes, so one that was found is not read again."""
-        place, (known, export) = (self.path, self.storage_options), self._looked_at
+        options = self.storage_options or vars(self).get("_mixtures_storage_options")
+        place, (known, export) = (self.path, options), self._looked_at
         if known != place or (looks_again and export is None):
-            self._looked_at = place, export_at(*place, must_be_finished=looks_again)
+            try:
+                export = export_at(*place, must_be_finished=looks_again)
+            except UserError as error:
+                # A mixture may yet bring the credentials. If none does, the next look fails.
+                if looks_again or options or not isinstance(error.__cause__, OSError):
+                    raise
+                export = None
+            self._looked_at = place, export
         return self._looked_at[1]
 
     @property
