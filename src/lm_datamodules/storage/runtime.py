@@ -20,7 +20,6 @@ _IN_FLIGHT = 128
 # A request straggles once it has taken this many seconds, and this many times the usual.
 _LEAST_PATIENCE, _TIMES_USUAL = 0.25, 4
 _SLOWEST_BYTES_A_SECOND = 2**20
-_MOST_ASKS = 3
 
 
 class Runtime:
@@ -41,26 +40,22 @@ class Runtime:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def first_answer(self, ask: Callable[[], Awaitable[T]], size: int) -> T:
-        """What `ask` gives. A straggler is asked for again, and the two race."""
+        """What `ask` gives. A straggler is given up, and asked for again."""
         async with self._slots:
             began = self._loop.time()
             transfer = size / _SLOWEST_BYTES_A_SECOND
             patience = max(_LEAST_PATIENCE, _TIMES_USUAL * self._usual) + transfer
-            asked: list[asyncio.Future[T]] = []
             try:
-                while True:
-                    asked.append(asyncio.ensure_future(ask()))
-                    timeout = patience * len(asked) ** 2 if len(asked) < _MOST_ASKS else None
-                    done, _ = await asyncio.wait(
-                        asked, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
-                    )
-                    if done:
-                        took = min(self._loop.time() - began, patience) - transfer
-                        self._usual += (max(took, 0) - self._usual) / 16
-                        return min(done, key=lambda one: one.exception() is not None).result()
-            finally:
-                for request in asked:
-                    request.cancel()
+                # Nearly every request ends in time, and a task of its own would cost more than it.
+                async with asyncio.timeout(patience) as timer:
+                    answer = await ask()
+            except TimeoutError:
+                if not timer.expired():
+                    raise
+                answer = await _race(ask, 4 * patience)
+            took = min(self._loop.time() - began, patience) - transfer
+            self._usual += (max(took, 0) - self._usual) / 16
+            return answer
 
     def close(self) -> None:
         """Leave no request to call back into an interpreter that is going."""
@@ -73,6 +68,20 @@ class Runtime:
 
         self._is_closed = True
         asyncio.run_coroutine_threadsafe(cancel_all(), self._loop).result()
+
+
+async def _race(ask: Callable[[], Awaitable[T]], patience: float) -> T:
+    """One request and, if that straggles too, a second beside it."""
+    asked = [asyncio.ensure_future(ask())]
+    try:
+        done, _ = await asyncio.wait(asked, timeout=patience)
+        if not done:
+            asked.append(asyncio.ensure_future(ask()))
+            done, _ = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+        return min(done, key=lambda one: one.exception() is not None).result()
+    finally:
+        for request in asked:
+            request.cancel()
 
 
 _lock = threading.Lock()
