@@ -22,6 +22,7 @@ from .corpus import Corpus as Corpus
 from .corpus import HubCorpus as HubCorpus
 from .datamodule import LMDataModule as LMDataModule
 from .isolation.probe import keep_documents_apart as keep_documents_apart
+from .loading.stages import Stage as Stage
 from .model import CausalLM as CausalLM
 from .perplexity.calibration import calibration_samples as calibration_samples
 from .perplexity.callback import PerplexityCallback as PerplexityCallback

@@ -166,3 +166,13 @@ def stop_weighing(trainer: Trainer) -> list[Any]:
     results: Any = trainer._results
     del results.update_metrics
     return [one.value for one in results.values() if not one.is_tensor or one.meta.on_step]
+
+
+def set_limits(trainer: Trainer, max_steps: int, max_epochs: int) -> None:
+    trainer.fit_loop.epoch_loop.max_steps, trainer.fit_loop.max_epochs = max_steps, max_epochs
+
+
+def is_about_to_log(trainer: Trainer) -> bool:
+    """Whether the loggers get what is logged at the end of this training batch."""
+    is_due = trainer._logger_connector.should_update_logs or getattr(trainer, "fast_dev_run", False)
+    return bool(is_due) and not trainer.fit_loop._should_accumulate()

@@ -7,8 +7,8 @@ from typing import Any
 from ..datamodule import LMDataModule
 from ..datamodule.fit import resumed_epoch
 from ..errors import UserError
+from ..loading.dealing import deal
 from ..loading.run import Run as DataRun
-from ..loading.samplers import deal
 from ..loading.state import DataState
 from ..reporting import counted
 from .checkpoints import read_checkpoint
@@ -26,7 +26,7 @@ def describe_step(
     rows: int | None,
 ) -> Iterator[str]:
     """The report's lines, with up to `rows` rows of each micro-batch."""
-    course = data._start_run()
+    course = data._progress.going_on(data._course())
     notes = _plan_up_to(step, course, run, data.batch_size)
     stretch = course.timeline.stretch_at(step)
     pace = stretch.pace
@@ -37,7 +37,7 @@ def describe_step(
     cursor, batches = stretch.locate(step)
     batches = batches[: pace.accumulation]
     ranks = range(pace.ranks) if only_rank is None else [only_rank]
-    dealt = {rank: list(deal(course.order, [(stretch, batches)], rank)) for rank in ranks}
+    dealt = {rank: list(deal(course.order, stretch, batches, rank)) for rank in ranks}
     yield (
         f"Step {step}, in epoch {cursor.epoch}: {counted(pace.ranks, 'rank')} x {len(batches)} "
         f"micro-batch{'es' * (len(batches) > 1)} x {counted(pace.batch_size, 'row')}."

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from fractions import Fraction
 from typing import Any, Literal
 
 from ..datamodule import LMDataModule
@@ -11,11 +10,13 @@ from ..datamodule.hparams import plain, revive
 from ..datamodule.options import Count, Options
 from ..datamodule.signature import generated_init
 from ..errors import UserError, whole_number
+from ..loading.mixture_order import checked_weights
 from ..tokenization import Tokenizer, TokenizerLike
 
 # These are about serving the mixed rows. Any other keyword is about a source's own.
 _MIXTURE_ONLY = {
     *("batch_size", "eval_batch_size", "num_workers", "seed", "skip_steps", "on_data_change"),
+    *("stages", "token_weighted"),
     "cache_key",  # on a source it may name the dataset, which no two may share
 }
 # Configs that version 0.1 saved spell these out, where it meant to leave them to the sources.
@@ -69,10 +70,16 @@ class MixtureDM(LMDataModule):
         sizes = [options.eval_batch_size for options in merged if options.eval_batch_size]
         values["eval_batch_size"] = self.eval_batch_size or min(sizes, default=None)
         super()._check_options()
-        checked_weights(self.weights, list(self._merged))
+        checked_weights(plain(self.weights), list(self._merged))
         if self.epoch_rows is not None:
             values["epoch_rows"] = whole_number("epoch_rows", self.epoch_rows)
         self._seen = self._stamp()
+
+    def _check_stage_weights(self, number: int, weights: Any) -> None:
+        try:
+            checked_weights(weights, list(self._merged))
+        except UserError as error:
+            raise UserError(f"In stage {number}, {error}") from None
 
     @property
     def _feed(self) -> MixedFeed:
@@ -86,7 +93,7 @@ class MixtureDM(LMDataModule):
                 name: source._corpus_feed(self._merged[name], self._tokenizers)
                 for name, source in _named(self.sources).items()
             }
-            weights = checked_weights(self.weights, list(feeds))
+            weights = checked_weights(plain(self.weights), list(feeds))
             self._made_feed = MixedFeed(feeds, weights, self.epoch_rows)
         return self._made_feed
 
@@ -100,8 +107,11 @@ class MixtureDM(LMDataModule):
         return named if isinstance(self.sources, Mapping) else list(named.values())
 
     def _merge(self, name: str, source: LMDataModule) -> Options:
-        if source.skip_steps:
-            raise UserError(f'Source "{name}" has skip_steps. Pass them to the MixtureDM instead.')
+        for option in ("skip_steps", "stages", "token_weighted"):
+            if getattr(source, option):
+                raise UserError(
+                    f'Source "{name}" has {option}. Give that to the MixtureDM instead.'
+                )
         if isinstance(source, MixtureDM):
             raise UserError(f'Source "{name}" is a mixture. Pass its sources instead.')
         # An export's own options are in its bucket.
@@ -163,21 +173,3 @@ def _named(sources: Any) -> dict[str, LMDataModule]:
             name = f"{stem}_{number}" if name in named else name
         named[name] = source
     return named
-
-
-def checked_weights(weights: Any, names: list[str]) -> dict[str, Fraction] | None:
-    """As exact fractions, so that (0.7, 0.3) and (7, 3) give the same order."""
-    if weights is None:
-        return None
-    try:
-        values = plain(weights)
-        values = [values[name] for name in names] if isinstance(values, Mapping) else values
-        exact = [Fraction(str(value)) for value in values]
-        if len(weights) == len(names) and min(exact) >= 0 and any(exact):
-            return dict(zip(names, exact, strict=True))
-    except (KeyError, TypeError, ValueError):
-        pass
-    raise UserError(
-        f"weights={weights!r} is not valid. Pass one number for each of {', '.join(names)}: none "
-        "negative, and not all 0."
-    )

@@ -2,27 +2,30 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, TypeVar
 
 from lightning import Callback, LightningModule, Trainer
 
 from .. import lightning_internals as internals
 from ..loading.loaders import BatchLoader
-from ..loading.order import Order
 from ..loading.ranks import Ranks, tell
-from ..loading.run import Run, pace_for
-from ..loading.samplers import EpochSampler, deal
+from ..loading.run import Course, Run, pace_for
+from ..loading.samplers import EpochSampler
 from ..loading.state import DataState
 from ..loading.timeline import Cursor, Pace
 
-_NO_STATE = "The checkpoint has no data state, so the data starts from its beginning."
+C = TypeVar("C", bound=Callback)
+
+NO_STATE = "The checkpoint has no data state, so the data starts from its beginning."
 
 
-def add_callback(trainer: Any, kind: type[Callback]) -> None:
-    """Put one of these ahead of the user's callbacks, unless the Trainer has one."""
-    if not any(isinstance(callback, kind) for callback in trainer.callbacks):
-        trainer.callbacks.insert(0, kind())
+def add_callback(trainer: Any, kind: type[C]) -> C:
+    """The Trainer's callback of this kind. A new one goes ahead of the user's."""
+    if (found := next((one for one in trainer.callbacks if isinstance(one, kind)), None)) is None:
+        trainer.callbacks.insert(0, found := kind())
+    return found
 
 
 def resumed_epoch(cursor: Cursor, checkpoint: dict[str, Any]) -> tuple[int, int]:
@@ -47,10 +50,8 @@ class StateFinder(Callback):
 class FitRun(Run):
     """The position follows the Trainer's steps, since a loader's own count runs ahead of them."""
 
-    def __init__(
-        self, trainer: Trainer, order: Order, skips: Sequence[tuple[int, int]], may_restart: bool
-    ) -> None:
-        super().__init__(order, skips, may_restart)
+    def __init__(self, trainer: Trainer, course: Course) -> None:
+        super().__init__(course)
         self.trainer = trainer
         add_callback(trainer, StateFinder)
         self._has_history = False
@@ -65,6 +66,18 @@ class FitRun(Run):
     def pace(self, ranks: int, batch_size: int) -> Pace:
         accumulation, limit = self.trainer.accumulate_grad_batches, self.trainer.limit_train_batches
         return pace_for(self.order, ranks, batch_size, accumulation, limit)
+
+    def prepare(self, ranks: int, batch_size: int) -> None:
+        """Refuse too little text now, and not after the model has been set up."""
+        pace_for(self.order, ranks, batch_size)
+
+    def nominal_length(self, ranks: int, batch_size: int) -> int:
+        return self.order.epoch_rows // (ranks * batch_size)
+
+    def rest_of_epoch(self, rank: int, ranks: int, batch_size: int) -> Iterator[list[Any]]:
+        # A callback may have changed the accumulation since the epoch was planned.
+        self.go_on(self.pace(ranks, batch_size))
+        return self.steps(self.step, rank)
 
     def restore(self, state: DataState) -> None:
         self._has_history = True
@@ -92,7 +105,7 @@ class FitRun(Run):
         """Plan the epoch that is about to start, and return its length in Lightning's count."""
         trainer, step, pace = self.trainer, self.step, self.pace(ranks, batch_size)
         if step and not self._has_history:
-            tell(_NO_STATE, logging.WARNING)
+            tell(NO_STATE, logging.WARNING)
         self._has_history = True
         self.go_on(pace, step=step)
         cursor = self.timeline.cursor(step)
@@ -109,21 +122,21 @@ class FitRun(Run):
         index = _batch_index(self.timeline.cursor(step), pace)
         if index == 0:
             internals.start_epoch_afresh(trainer)
-        return index + sum(len(batches) for _, batches in self.timeline.rest_of_epoch(step))
+        length = index + sum(len(batches) for _, batches in self.timeline.rest_of_epoch(step))
+        internals.resize_epoch(trainer, length)
+        return length
 
 
 class FitSampler(EpochSampler):
     """Lightning calls `set_epoch` at the start of every epoch, a resumed one included."""
 
-    def __init__(
-        self, run: FitRun, batch_size: Callable[[], int], ranks: Callable[[], Ranks]
-    ) -> None:
-        super().__init__(run.order, batch_size(), ranks)
+    def __init__(self, run: Any, batch_size: Callable[[], int], ranks: Callable[[], Ranks]) -> None:
+        super().__init__(run.course, batch_size(), ranks)
         self._run, self._batch_size = run, batch_size
         self._length: int | None = None
 
     def __len__(self) -> int:
-        return super().__len__() if self._length is None else self._length
+        return self._length or int(self._run.nominal_length(self.num_replicas, self.batch_size))
 
     def set_epoch(self, epoch: int) -> None:
         trainer = self._run.trainer
@@ -132,16 +145,13 @@ class FitSampler(EpochSampler):
             return
         self.batch_size = self._batch_size()
         self._length = self._run.start_epoch(self.num_replicas, self.batch_size)
-        internals.resize_epoch(trainer, self._length)
 
     def __iter__(self) -> Iterator[Any]:
         if self._length is None:
             yield from super().__iter__()
             return
-        run = self._run
-        # A callback may have changed the accumulation since `set_epoch`.
-        run.go_on(run.pace(self.num_replicas, self.batch_size))
-        yield from deal(run.order, list(run.timeline.rest_of_epoch(run.step)), self.rank)
+        steps = self._run.rest_of_epoch(self.rank, self.num_replicas, self.batch_size)
+        yield from chain.from_iterable(steps)
 
 
 class FitLoader(BatchLoader):

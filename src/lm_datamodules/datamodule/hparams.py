@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..chunking import Chunking
 from ..errors import UserError
+from ..loading.stages import Stage
 from ..storage.urls import is_url, without_secrets
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ def plain(value: object) -> Any:
         return plain(value.tolist())
     if isinstance(value, Chunking):
         return _specification(value, value.changed_arguments())
+    if isinstance(value, Stage):
+        return plain(vars(value))
     if isinstance(value, LightningDataModule):
         return _specification(value, value.hparams)
     if isinstance(value, Mapping):

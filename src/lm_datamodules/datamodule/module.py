@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import torch
@@ -22,8 +23,9 @@ from ..loading.batches import Batch
 from ..loading.dataset import RowDataset
 from ..loading.loaders import Workers, batch_loader, predict_loader
 from ..loading.ranks import Ranks, ambient_ranks, in_process_group
-from ..loading.run import Run, pace_for
+from ..loading.run import BaseRun, Course, pace_for
 from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, PredictSampler
+from ..loading.staged_run import StagedRun
 from ..loading.state import DataState
 from ..split_names import SPLITS
 from ..tokenization import Tokenizer
@@ -34,7 +36,7 @@ from .fit import FitLoader, FitSampler, add_callback
 from .means import ExactMeans
 from .options import Options
 from .progress import Progress
-from .signature import RecordsCall, generated_init
+from .signature import RecordsCall, generated_init, overridable
 from .text import Documents
 
 _NEEDED = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("test",)}
@@ -67,6 +69,18 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         self._is_just_prepared = self._is_set_up = False
 
     save_hyperparameters = Arguments.save_hyperparameters
+
+    @property
+    def trainer(self) -> Trainer | None:
+        """The Trainer that it was last given to."""
+        return vars(self).get("trainer")
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        vars(self)["trainer"] = trainer
+        # Before Lightning warns that nothing says when the fit ends.
+        if trainer and self.stages and trainer.state.fn == "fit" and trainer.max_epochs is None:
+            internals.set_limits(trainer, trainer.max_steps, -1)
 
     def make_corpus(self) -> Corpus | None:
         """Where the text is. It is called again at each `prepare_data`."""
@@ -141,7 +155,9 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             internals.hide_warnings_with_no_remedy()
             guard_if_isolated(self.trainer, map(self._dataset, self._needed(stage)), self.seq_len)
         if self._running == "fit":
-            pace_for(self._start_run(self.trainer).order, self._ranks().size, self.batch_size)
+            assert self.trainer is not None
+            run = self._progress.start_fit(self._course(), self.trainer)
+            run.prepare(self._ranks().size, self.batch_size)
 
     def teardown(self, stage: str) -> None:
         """Options may be changed again."""
@@ -152,11 +168,16 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         if self._running == "fit" and (run := self._progress.fit):
             sampler = FitSampler(run, partial(getattr, self, "batch_size"), self._ranks)
             return batch_loader(self.train_dataset, sampler, self._workers(), FitLoader)
-        order = self._feed.order(self.train_dataset, self._seed)
-        pace_for(order, self._ranks().size, self.batch_size)
+        if self.stages:
+            raise UserError(
+                "A loader alone cannot follow stages. Give the Trainer the DataModule itself, as "
+                "datamodule=, or loop over iter_steps()."
+            )
+        course = self._course()
+        pace_for(course.order, self._ranks().size, self.batch_size)
         # A loop that asks for a new loader each epoch must not get the same order each time.
         epoch = self._epochs.epoch if self._epochs is not None else 0
-        self._epochs = EpochSampler(order, self.batch_size, self._ranks, epoch)
+        self._epochs = EpochSampler(course, self.batch_size, self._ranks, epoch)
         return batch_loader(self.train_dataset, self._epochs, self._workers())
 
     def val_dataloader(self) -> Any:
@@ -180,7 +201,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
     def iter_batches(
         self, split: str = "train", *, rank: int | None = None, world_size: int | None = None
     ) -> Iterator[Batch]:
-        """Batches without end, for a loop with no Trainer.
+        """Batches for a loop with no Trainer, until the stages end or else for ever.
 
         Training goes on from the last batch yielded, which `state_dict` records. Evaluation goes
         round its rows in order.
@@ -191,14 +212,31 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             world_size: The number of shares.
         """
         check_choice("split", split, SPLITS)
-        ranks = self._ranks()
-        if (rank, world_size) != (None, None):
-            ranks = Ranks(whole_number("rank", rank, 0), whole_number("world_size", world_size))
-            whole_number("world_size", ranks.size, minimum=ranks.rank + 1)
+        ranks = self._ranks_given(rank, world_size)
         if split == "train":
-            return self._progress.follow(self._start_run, partial(self._batches_of, ranks))
+            return map(itemgetter(0), self._follow(ranks))
         loader = self._eval_loader(self._rows_to_evaluate(split), lambda: ranks)
         return chain.from_iterable(repeat(loader))
+
+    def iter_steps(
+        self, *, rank: int | None = None, world_size: int | None = None
+    ) -> Iterator[list[Batch]]:
+        """As `iter_batches`, with the batches of each optimizer step in a list."""
+        return _in_steps(self._follow(self._ranks_given(rank, world_size)))
+
+    @overridable
+    def tokens_seen(self) -> int:
+        """The tokens trained on so far, over all ranks and restarts. Padding does not count."""
+        return state.tokens_seen if (state := self._progress.state()) else 0
+
+    @overridable
+    def total_steps(self) -> int | None:
+        """The optimizer steps of all the stages, or None if there are no stages."""
+        run: Any = self._progress.fit if self._running == "fit" and self._is_set_up else None
+        if self.stages and run is None:
+            run = self._progress.going_on(self._course())
+            run.begin(self._ranks().size, self.batch_size)
+        return int(run.total_steps) if self.stages else None
 
     def export(
         self,
@@ -220,7 +258,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     def state_dict(self) -> dict[str, Any]:
         """Where training stands in the data, as plain values."""
-        return self._progress.state_dict()
+        return state.to_dict() if (state := self._progress.state()) else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make training go on from a `state_dict`."""
@@ -302,6 +340,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         needed = self._needed(stage)
         self._datasets = {key: rows for key, rows in self._datasets.items() if key not in needed}
         settings = {"seed": self._seed, "shuffle": self.shuffle, "batch_size": self.batch_size}
+        settings |= {"stages": repr(self.stages), "token_weighted": self.token_weighted}  # type: ignore[dict-item]
         return {split: self._dataset(split).identity() | settings for split in needed}
 
     def _dataset(self, wanted: str) -> RowDataset:
@@ -337,13 +376,37 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         size = self.eval_batch_size or self.batch_size
         return predict_loader(make_batch, PredictSampler(rows, self._ranks), size, self._workers())
 
-    def _start_run(self, trainer: Trainer | None = None) -> Run:
-        order = self._feed.order(self.train_dataset, self._seed)
+    def _course(self) -> Course:
+        feed, dataset = self._feed, self.train_dataset
+        sources = feed.sources if isinstance(feed, MixedFeed) else {"": feed}
+        most = {name: source.options.max_passes for name, source in sources.items()}
+        if any(most.values()) and not self.stages:
+            raise UserError("max_passes= checks a plan, and there is none. Pass stages= too.")
         self._save_argument("seed", self._seed)
-        may_restart = self.on_data_change == "restart"
-        return self._progress.start(order, self.skip_steps, may_restart, trainer)
+        settings = self.on_data_change == "restart", self.token_weighted, self.stages or (), most
+        return Course(feed.order(dataset, self._seed), dataset, self.skip_steps, *settings)
 
-    def _batches_of(self, ranks: Ranks, run: Run) -> Iterator[Batch]:
-        run.go_on(pace_for(run.order, ranks.size, self.batch_size))
-        sampler = EndlessSampler(run, self.batch_size, lambda: ranks)
-        return iter(batch_loader(self.train_dataset, sampler, self._workers()))
+    def _ranks_given(self, rank: int | None, world_size: int | None) -> Ranks:
+        if (rank, world_size) == (None, None):
+            return self._ranks()
+        rank = whole_number("rank", rank, minimum=0)
+        return Ranks(rank, whole_number("world_size", world_size, minimum=rank + 1))
+
+    def _follow(self, ranks: Ranks) -> Iterator[tuple[Batch, bool]]:
+        def batches_of(run: BaseRun) -> Iterator[Batch]:
+            run.begin(ranks.size, self.batch_size)
+            if isinstance(run, StagedRun):
+                run.warn_if_uneven()
+            sampler = EndlessSampler(run, self.batch_size, lambda: ranks)
+            return iter(batch_loader(self.train_dataset, sampler, self._workers()))
+
+        return self._progress.follow(self._course, batches_of)
+
+
+def _in_steps(batches: Iterator[tuple[Batch, bool]]) -> Iterator[list[Batch]]:
+    step = []
+    for batch, is_last in batches:
+        step.append(batch)
+        if is_last:
+            yield step
+            step = []

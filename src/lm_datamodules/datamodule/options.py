@@ -8,8 +8,9 @@ from ..chunking import Chunking
 from ..corpus.portions import parse_split
 from ..errors import UserError, check_choice, check_flags, whole_number
 from ..loading.batches import FORMATS
+from ..loading.stages import Stage, filled_in
 from ..tokenization import TokenizerLike
-from .hparams import revive
+from .hparams import plain, revive
 from .signature import generated_init
 
 if TYPE_CHECKING:
@@ -65,6 +66,11 @@ class Options:
         limit_by: What those limits keep: the "first" tokens, or a "sample" of the whole split,
             drawn by `split_seed`. For a sample, all of the split is downloaded and tokenized once.
         max_eval_samples: Evaluate on a seeded sample of this many rows.
+        stages: The run as a list of `Stage`s, each so many tokens long. They set the Trainer's
+            accumulation and its last step.
+        max_passes: Refuse stages that go through the text, or a mixture's source, more often.
+        token_weighted: Add `num_items_in_batch` to training batches, by which to divide the sum of
+            the losses so that every target of a step counts the same.
         skip_steps: Pairs (first, stop). Step `first` takes the rows that step `stop` would have.
         on_data_change: What to do with a checkpoint of other data: "error", or "restart" the data.
         num_workers: Loader processes. Reading a batch is faster than sending it through a pipe.
@@ -97,6 +103,9 @@ class Options:
     max_eval_tokens: Count | None = None
     limit_by: Literal["first", "sample"] = "first"
     max_eval_samples: Count | None = None
+    stages: Sequence[Stage] | None = None
+    max_passes: float | None = None
+    token_weighted: bool = False
     skip_steps: Sequence[tuple[int, int]] = ()
     on_data_change: Literal["error", "restart"] = "error"
     num_workers: int = 0
@@ -108,7 +117,7 @@ class Options:
         for name, minimum in (_MINIMUMS | _OPTIONAL_MINIMUMS).items():
             if values[name] is not None or name in _MINIMUMS:
                 values[name] = whole_number(name, values[name], minimum)
-        check_flags(self, "shuffle", "add_eos", "drop_targetless_rows")
+        check_flags(self, "shuffle", "add_eos", "drop_targetless_rows", "token_weighted")
         check_flags(
             self, *(name for name in ("add_bos", "quoting") if values.get(name) is not None)
         )
@@ -128,11 +137,39 @@ class Options:
         values["skip_steps"] = [_step_range(pair) for pair in self.skip_steps or ()]
         if not isinstance(self.storage_options, Mapping | None):
             raise UserError('storage_options= is not valid. Pass a dict, like {"region": "eu"}.')
+        self._check_stages()
         passed = values.get("_passed", {})
         if (transform := passed.get("transform")) is not None and not callable(transform):
             raise UserError(f"transform={transform!r} is not valid. Pass a function.")
         if not isinstance(key := passed.get("cache_key"), str | None) or key == "":
             raise UserError(f'cache_key={key!r} is not valid. Pass text, like "news-v1".')
+
+    def _check_stages(self) -> None:
+        if self.token_weighted and self.batch_format != "hf":
+            raise UserError('token_weighted=True adds a key to a batch. Pass batch_format="hf".')
+        if (
+            not isinstance(most := self.max_passes, int | float | None)
+            or (most or 1) < 0
+            or most == 0
+        ):
+            raise UserError(f"max_passes={most!r} is not valid. Pass a number above 0.")
+        if self.stages is not None:
+            given = plain(self.stages)
+            if not given or not isinstance(given, list) or not all(map(_is_stage, given)):
+                raise UserError(
+                    f'stages={self.stages!r} is not valid. Pass a list like [Stage(tokens="1B")].'
+                )
+            vars(self)["stages"] = stages = tuple(Stage(**stage) for stage in given)
+            for number, stage in enumerate(filled_in(stages, self.seq_len, None)):
+                self._check_stage_weights(number, stage.weights)
+
+    def _check_stage_weights(self, number: int, weights: Any) -> None:
+        if weights is not None:
+            raise UserError(f"Stage {number} has weights, which only a MixtureDM can use.")
+
+
+def _is_stage(values: object) -> bool:
+    return isinstance(values, dict) and {"tokens"} <= values.keys() <= Stage.__annotations__.keys()
 
 
 def _step_range(pair: Any) -> tuple[int, int]:

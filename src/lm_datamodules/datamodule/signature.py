@@ -6,9 +6,10 @@ from abc import ABCMeta
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY
 from inspect import Parameter
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, Generic, TypeVar, dataclass_transform
 
 T = TypeVar("T", bound=type[Any])
+V = TypeVar("V")
 
 
 @dataclass_transform(eq_default=False)
@@ -99,3 +100,13 @@ def _named_arguments(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         if not args:
             break
     return named
+
+
+class overridable(Generic[V]):
+    """A property that gives way to a subclass's own attribute of its name."""
+
+    def __init__(self, getter: Callable[[Any], V]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> V:
+        return self if instance is None else self._getter(instance)  # type: ignore[return-value]

@@ -15,11 +15,10 @@ from ..chunking import Chunking, Layout, Spans
 from ..reporting import counted
 from ..store import TokenStore
 from .batches import FORMATS, Batch, only_row
+from .dealing import FILLER, Cut, Request
 from .permutation import permute
-from .token_rows import TokenRows, read_rows
+from .token_rows import TokenRows, cut_rows, read_rows
 
-# Asked for alone by a rank that has run out of rows: any row, with nothing to predict.
-FILLER = -1
 _NO_TARGET = (
     "A batch has no token to predict, so its mean loss is NaN. Pass drop_targetless_rows=True to "
     "leave such rows out."
@@ -33,12 +32,27 @@ class RowDataset(Dataset[Batch], ABC):
     batch_format: str
     # Whether reading waits on a network.
     is_remote: bool = False
+    layout: Layout
+    # Whether a row may hold padding, and whether a batch is only as wide as its longest row.
+    pads: bool
+    is_ragged: bool
+    # Whether every token of every row is a target.
+    is_plain: bool
+
+    @property
+    @abstractmethod
+    def by_source(self) -> dict[str, "ChunkedDataset"]:
+        """A mixture's sources by name, or any other dataset under the empty name."""
+
+    @abstractmethod
+    def lengths(self, draws: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The tokens in each row, padding aside."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, draws: NDArray[np.int64]) -> TokenRows: ...
+    def read(self, draws: NDArray[np.int64], is_blank: bool = False) -> TokenRows: ...
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -47,25 +61,44 @@ class RowDataset(Dataset[Batch], ABC):
     @abstractmethod
     def summary(self) -> str: ...
 
-    def __getitem__(self, index: int | NDArray[np.int64]) -> Batch:
-        if not isinstance(index, np.ndarray) or index.ndim == 0:
-            draws = np.array([range(len(self))[operator.index(index)]], np.int64)
-            return only_row(FORMATS[self.batch_format](self.read(draws)))
-        return self.as_batch(self.rows_at(index))
+    def __getitem__(self, index: int | NDArray[np.int64] | Request) -> Batch:
+        if isinstance(index, Request) or (isinstance(index, np.ndarray) and index.ndim):
+            return self.as_batch(self.rows_at(index))
+        draws = np.array([range(len(self))[operator.index(index)]], np.int64)
+        return only_row(FORMATS[self.batch_format](self.read(draws)))
 
-    def rows_at(self, draws: NDArray[np.int64]) -> TokenRows:
+    def rows_at(self, asked: NDArray[np.int64] | Request) -> TokenRows:
         """What a sampler asks for: these draws, or a filler."""
-        if draws[0] != FILLER:
-            rows = self.read(draws)
-            if rows.lacks_targets():
-                warnings.warn(_NO_TARGET, stacklevel=1)
-            return rows
-        filler = self.read(np.zeros(1, np.int64))
-        filler.is_target = np.zeros(filler.tokens.shape, bool)
-        return filler
+        draws, cut, items = asked if isinstance(asked, Request) else (asked, None, None)
+        rows = self.read(np.zeros(1, np.int64) if draws[0] == FILLER else draws)
+        if cut is not None:
+            rows = cut_rows(rows, cut, self.layout)
+        if draws[0] == FILLER:
+            rows.is_target = np.zeros(rows.tokens.shape, bool)
+        elif items is None and rows.lacks_targets():
+            warnings.warn(_NO_TARGET, stacklevel=1)
+        if items is not None:
+            rows.extras = {"num_items_in_batch": items}
+        return rows
 
     def as_batch(self, rows: TokenRows) -> Batch:
-        return FORMATS[self.batch_format](rows)
+        batch = FORMATS[self.batch_format](rows)
+        return batch | rows.extras if rows.extras and isinstance(batch, dict) else batch
+
+    def targets_in(self, asked: Request) -> int:
+        """How many tokens these rows have to predict, found without reading one."""
+        cut = asked.cut or Cut(self.layout.seq_len, 0, len(asked.draws))
+        if self.is_plain:
+            return int((cut.places(self.layout.seq_len)[2] + self.layout.overlap - 1).sum())
+        rows = cut_rows(self.read(asked.draws, is_blank=True), cut, self.layout)
+        return (
+            rows.tokens[:, 1:].size if rows.is_target is None else int(rows.is_target[:, 1:].sum())
+        )
+
+    def padding_in(self, asked: Request) -> int:
+        cut = asked.cut or Cut(self.layout.seq_len, 0, len(asked.draws))
+        numbers, starts, room = cut.places(self.layout.seq_len)
+        return int((room - (self.lengths(asked.draws)[numbers] - starts).clip(0, room)).sum())
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))
@@ -89,6 +122,8 @@ class ChunkedDataset(RowDataset):
     def __post_init__(self) -> None:
         self.is_remote = self.store.is_remote
         self.rows = self.chunking.apply(self.store, self.layout)
+        self.pads, self.is_ragged = self.rows.padded != 0, self.rows.is_ragged
+        self.is_plain = not (self.pads or self.rows.isolates or self.store.has_loss_mask)
         targetless = self._find_targetless()
         self._targetless = len(targetless)
         # For each row that is left out, how many of those kept come before it.
@@ -110,8 +145,17 @@ class ChunkedDataset(RowDataset):
             draws = passes * self.rows.count + kept + self._gaps.searchsorted(kept, "right")
         return self.rows.spans(draws)
 
-    def read(self, draws: NDArray[np.int64]) -> TokenRows:
-        return read_rows(self.store, self.rows, self.layout, self.spans(draws))
+    @property
+    def by_source(self) -> dict[str, "ChunkedDataset"]:
+        return {"": self}
+
+    def read(self, draws: NDArray[np.int64], is_blank: bool = False) -> TokenRows:
+        return read_rows(self.store, self.rows, self.layout, self.spans(draws), is_blank)
+
+    def lengths(self, draws: NDArray[np.int64]) -> NDArray[np.int64]:
+        _, lengths, per_row = self.spans(draws)
+        firsts = np.cumsum([0, *per_row[:-1]]) if per_row else np.arange(len(lengths))
+        return np.asarray(np.add.reduceat(lengths, firsts) + (self.rows.first_token is not None))
 
     def identity(self) -> dict[str, Any]:
         return {

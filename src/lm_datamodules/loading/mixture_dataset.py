@@ -1,5 +1,6 @@
 """Several datasets' rows, numbered end to end."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ class MixtureDataset(RowDataset):
         self._bounds = np.cumsum([0, *map(len, self._datasets)])
         self.batch_format = self._datasets[0].batch_format
         self.is_remote = any(dataset.is_remote for dataset in self._datasets)
+        self.layout = self._datasets[0].layout
+        self.pads = any(dataset.pads for dataset in self._datasets)
+        self.is_ragged = any(dataset.is_ragged for dataset in self._datasets)
+        self.is_plain = all(dataset.is_plain for dataset in self._datasets)
         # One batch has one form, so if any source has positions then all do.
         self._isolates = any(dataset.rows.isolates for dataset in self._datasets)
 
@@ -31,17 +36,29 @@ class MixtureDataset(RowDataset):
         firsts = self._bounds[numbers]
         return numbers, passes * (self._bounds[numbers + 1] - firsts) + rows - firsts
 
-    def read(self, draws: NDArray[np.int64]) -> TokenRows:
+    @property
+    def by_source(self) -> dict[str, ChunkedDataset]:
+        return self.sources
+
+    def lengths(self, draws: NDArray[np.int64]) -> NDArray[np.int64]:
+        lengths = np.empty_like(draws)
+        for which, dataset, own in self._divided(draws):
+            lengths[which] = dataset.lengths(own)
+        return lengths
+
+    def _divided(self, draws: NDArray[np.int64]) -> Iterator[tuple[Any, ChunkedDataset, Any]]:
+        """For each source among `draws`: which they are, its dataset, and its own draws."""
         numbers, own = self.locate(draws)
-        blocks = [
-            (which := np.flatnonzero(numbers == number), self._datasets[number].read(own[which]))
-            for number in set(numbers.tolist())
-        ]
+        for number in set(numbers.tolist()):
+            yield (which := np.flatnonzero(numbers == number)), self._datasets[number], own[which]
+
+    def read(self, draws: NDArray[np.int64], is_blank: bool = False) -> TokenRows:
+        blocks = [(which, rows.read(own, is_blank)) for which, rows, own in self._divided(draws)]
         shape = len(draws), max(block.tokens.shape[1] for _, block in blocks)
         is_ragged = any(block.tokens.shape[1] < shape[1] for _, block in blocks)
         merged = TokenRows(np.empty(shape, np.int64))
         if is_ragged:
-            merged.tokens[:] = self._datasets[0].layout.pad
+            merged.tokens[:] = self.layout.pad
         if is_ragged or any(block.is_target is not None for _, block in blocks):
             merged.is_real, merged.is_target = np.zeros((2, *shape), bool)
         if self._isolates:

@@ -1,6 +1,7 @@
 """The order of a mixture: each source in its own order, interleaved by weight."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -46,7 +47,7 @@ class MixtureOrder(Order):
         self._sources = sources
         *firsts, self._all_rows = accumulate((o.pass_rows for o in sources.values()), initial=0)
         self._first_rows = dict(zip(sources, firsts, strict=True))
-        self._weights = {name: str(weight) for name, weight in weights.items() if weight}
+        self._usual = self._weights = {name: str(share) for name, share in weights.items() if share}
         self._phases = [_Phase(0, self._weights, {})]
         # Sources that earlier phases had. One that comes back goes on from its count.
         self._retired: dict[str, Any] = {}
@@ -71,6 +72,30 @@ class MixtureOrder(Order):
                 passes, rows = np.divmod(own, source.pass_rows)
                 draws[within[which]] = passes * self._all_rows + self._first_rows[name] + rows
         return draws
+
+    def taken(self, position: int) -> dict[str, tuple[int, float]]:
+        begun = [phase for phase in self._phases if phase.position <= position]
+        counts = begun[-1].counts_at(position) if begun else {}
+        return {name: one.taken(counts.get(name, 0))[""] for name, one in self._sources.items()}
+
+    def shares(self, weights: Any) -> dict[str, str]:
+        if (exact := checked_weights(weights, list(self._sources))) is None:
+            return self._usual
+        total = sum(exact.values())
+        return {name: str(weight / total) for name, weight in exact.items() if weight}
+
+    def expect(self, shares: dict[str, str] | None) -> None:
+        self._weights = shares or self._usual
+
+    def reweigh(self, changes: list[tuple[int, dict[str, str] | None]]) -> None:
+        if changes:
+            self._phases = [phase for phase in self._phases if phase.position <= changes[0][0]]
+        for position, shares in changes:
+            last = self._phases[-1]
+            if shares and shares != last.weights:
+                counts = last.counts_at(position)
+                self._phases = [phase for phase in self._phases if phase.position < position]
+                self._phases.append(_Phase(position, shares, counts))
 
     def describe(self) -> dict[str, Any]:
         sources = self._retired | {name: order.describe() for name, order in self._sources.items()}
@@ -133,3 +158,20 @@ class MixtureOrder(Order):
             if former is not None and is_other:
                 formerly[name] = spare.pop(order.identity["tokens"])
         return formerly
+
+
+def checked_weights(weights: Any, names: list[str]) -> dict[str, Fraction] | None:
+    """As exact fractions, so that (0.7, 0.3) and (7, 3) give the same order."""
+    if weights is None:
+        return None
+    try:
+        values = [weights[name] for name in names] if isinstance(weights, Mapping) else weights
+        exact = [Fraction(str(value)) for value in values]
+        if len(weights) == len(names) and min(exact) >= 0 and any(exact):
+            return dict(zip(names, exact, strict=True))
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise UserError(
+        f"weights={weights!r} is not valid. Pass one number for each of {', '.join(names)}: none "
+        "negative, and not all 0."
+    )

@@ -32,6 +32,20 @@ class Order(ABC):
         With `may_restart`, an order made of parts starts only the changed ones afresh.
         """
 
+    @abstractmethod
+    def taken(self, position: int) -> dict[str, tuple[int, float]]:
+        """The rows and the passes of each source before `position`. One alone has no name."""
+
+    def shares(self, weights: Any) -> dict[str, str] | None:
+        """A stage's weights, or with None the order's own, as exact fractions."""
+        return None
+
+    def expect(self, shares: dict[str, str] | None) -> None:  # noqa: B027
+        """Resume with these shares."""
+
+    def reweigh(self, changes: list[tuple[int, dict[str, str] | None]]) -> None:  # noqa: B027
+        """Take these shares from each of these positions on, in place of any planned before."""
+
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [
@@ -76,3 +90,6 @@ class PassOrder(Order):
         if "sources" in saved:
             return ["being a mixture (keep the MixtureDM, and change its weights)"]
         return differences(saved, self.describe())
+
+    def taken(self, position: int) -> dict[str, tuple[int, float]]:
+        return {"": (position, position / max(1, self.pass_rows))}

@@ -1,21 +1,17 @@
 """Dealing rows out to ranks. The training and evaluation samplers yield a batch at a time."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from .dataset import FILLER
-from .order import Order
+from .dealing import FILLER
 from .ranks import Ranks
-from .run import Run, pace_for
-from .timeline import Cursor, Stretch
-
-# The order is computed for this many rows at a time, which spreads NumPy's overhead thin.
-_BLOCK_ROWS = 8192
+from .run import BaseRun, Course, Run
 
 
 class RankSampler(DistributedSampler[Any], SequentialSampler):
@@ -42,36 +38,34 @@ class EpochSampler(RankSampler):
     """Training rows with no Trainer: each full iteration is the next epoch, unless one is set."""
 
     def __init__(
-        self, order: Order, batch_size: int, ranks: Callable[[], Ranks], epoch: int = 0
+        self, course: Course, batch_size: int, ranks: Callable[[], Ranks], epoch: int = 0
     ) -> None:
         super().__init__(batch_size, ranks)
         self.epoch = epoch
-        self._order = order
+        self._course = course
 
     def __len__(self) -> int:
-        return self._order.epoch_rows // (self.num_replicas * self.batch_size)
+        return self._course.order.epoch_rows // (self.num_replicas * self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        pace = pace_for(self._order, self.num_replicas, self.batch_size)
-        stretch = Stretch(Cursor(), pace, self._order.pass_rows)
-        epoch = self.epoch
-        _, batches = stretch.locate(epoch * len(self))
-        yield from deal(self._order, [(stretch, batches)], self.rank)
+        run, epoch = Run(replace(self._course, skips=())), self.epoch
+        run.begin(self.num_replicas, self.batch_size)
+        yield from chain.from_iterable(run.steps(epoch * len(self), self.rank))
         self.epoch = epoch + 1
 
 
 class EndlessSampler(RankSampler):
-    """Training rows from where `run` stands, for ever."""
+    """Training rows from where `run` stands, until its stages end or for ever."""
 
-    def __init__(self, run: Run, batch_size: int, ranks: Callable[[], Ranks]) -> None:
+    def __init__(self, run: BaseRun, batch_size: int, ranks: Callable[[], Ranks]) -> None:
         super().__init__(batch_size, ranks)
         self._run = run
 
     def __iter__(self) -> Iterator[Any]:
         run, step = self._run, self._run.step
-        while True:
-            for draws in deal(run.order, run.timeline.rest_of_epoch(step), self.rank):
-                yield draws
+        while not run.is_over(step):
+            for batches in run.steps(step, self.rank):
+                yield from batches
                 step += 1
 
 
@@ -135,19 +129,3 @@ class PredictSampler(RankSampler):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(range(self.rank, self.rows, self.num_replicas))
-
-
-def deal(
-    order: Order, runs: Iterable[tuple[Stretch, range]], rank: int
-) -> Iterator[NDArray[np.int64]]:
-    """One rank's draws for each of these global batches."""
-    for stretch, batches in runs:
-        size, global_size = stretch.pace.batch_size, stretch.pace.global_batch
-        mine = np.arange(size) + rank * size
-        while batches:
-            first = stretch.position_of(batches[0])
-            in_this_pass = (stretch.pass_rows - first % stretch.pass_rows) // global_size
-            count = min(len(batches), in_this_pass, max(1, _BLOCK_ROWS // size))
-            positions = first + np.arange(count)[:, None] * global_size + mine
-            yield from order.draws(positions.ravel()).reshape(count, size)
-            batches = batches[count:]

@@ -2,19 +2,37 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from ..errors import UserError
-from .order import Order
-from .timeline import Cursor, Pace, Stretch, Timeline
+from .schedule import Leg
+from .timeline import Cursor, Pace, Stretch
 
-FORMAT_VERSION = 1
+# A run with no stages is still written in format 1, which older versions read.
+FORMAT_VERSION = 2
 # For each older format, what turns a state of it into one of the next.
-_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
-# The saved names of the fields of a `Cursor` and of a `Pace`, in their order.
+_MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    1: lambda saved: saved | {"format": 2, "staged": None}
+}
+# The saved names of the fields of a `Cursor`, a `Pace` and a `Leg`, in their order.
 _CURSOR = ("step", "epoch", "epoch_rows", "position")
 _PACE = ("ranks", "batch_size", "accumulation", "epoch_limit")
 _STRETCH = (*_CURSOR, *_PACE, "pass_rows", "skipped_steps")
+_LEG = (
+    *("stage", "step", "steps", "position", "seq_len", "tokens_per_step", "weights"),
+    *("ranks", "capacity", "skipped_steps"),
+)
+
+
+class Staged(NamedTuple):
+    """The past of a run in stages."""
+
+    # In tokens.
+    position: int
+    # The tokens that were trained on before there were stages.
+    credit: int
+    legs: list[Leg]
 
 
 @dataclass(frozen=True)
@@ -22,14 +40,26 @@ class DataState:
     order: dict[str, Any]
     cursor: Cursor
     stretches: list[Stretch]
-
-    @classmethod
-    def at(cls, step: int, timeline: Timeline, order: Order) -> "DataState":
-        return cls(order.describe(), timeline.consumed(step), timeline.before(step))
+    # The tokens seen, less those that the rows of the stretches or legs have room for.
+    tokens_offset: int = 0
+    staged: Staged | None = None
 
     @staticmethod
     def is_one(value: object) -> bool:
         return isinstance(value, dict) and {"format", "order", "stretches"} <= value.keys()
+
+    @property
+    def tokens_seen(self) -> int:
+        if self.staged is not None:
+            room = (leg.position_at(leg.stop) - leg.position for leg in self.staged.legs)
+            return self.tokens_offset + sum(room)
+        step, rows = self.cursor.step, 0
+        bounds = pairwise([*(min(step, one.start.step) for one in self.stretches), step])
+        for stretch, (first, stop) in zip(self.stretches, bounds, strict=True):
+            rows += stretch.locate(stop)[1][0] * stretch.pace.global_batch if first < stop else 0
+        # A mixture's retired sources come first.
+        *_, described = self.order.get("sources", {"": self.order}).values()
+        return self.tokens_offset + rows * int(described.get("seq_len", 0))
 
     def to_dict(self) -> dict[str, Any]:
         stretches = [
@@ -37,17 +67,28 @@ class DataState:
             for s in self.stretches
         ]
         cursor = dict(zip(_CURSOR, self.cursor, strict=True))
-        return {"format": FORMAT_VERSION, "order": self.order, **cursor, "stretches": stretches}
+        saved = {"format": 1, "order": self.order, **cursor, "stretches": stretches}
+        if self.tokens_offset:
+            saved["tokens_offset"] = self.tokens_offset
+        if (staged := self.staged) is not None:
+            legs = [dict(zip(_LEG, leg, strict=True)) for leg in staged.legs]
+            saved["format"] = 2
+            saved["staged"] = {"position": staged.position, "credit": staged.credit, "legs": legs}
+        return saved
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "DataState":
         while (version := saved.get("format")) in _MIGRATIONS:
             saved = _MIGRATIONS[version](saved)
-        if version != FORMAT_VERSION:
+        if version != FORMAT_VERSION or "staged" not in saved:
             raise UserError(
-                f"The checkpoint's data state has format {version}, and this version "
-                f"of lm-datamodules reads format {FORMAT_VERSION}. Upgrade it."
+                f"The checkpoint's data state has format {version}, in a form that this version "
+                "of lm-datamodules does not read. Upgrade it."
             )
         rows = ([stretch[key] for key in _STRETCH] for stretch in saved["stretches"])
         stretches = [Stretch(Cursor(*row[:4]), Pace(*row[4:8]), *row[8:]) for row in rows]
-        return cls(saved["order"], Cursor(*map(saved.__getitem__, _CURSOR)), stretches)
+        if (staged := saved["staged"]) is not None:
+            legs = [Leg(*map(leg.__getitem__, _LEG)) for leg in staged["legs"]]
+            staged = Staged(staged["position"], staged["credit"], legs)
+        cursor = Cursor(*map(saved.__getitem__, _CURSOR))
+        return cls(saved["order"], cursor, stretches, saved.get("tokens_offset", 0), staged)

@@ -142,7 +142,11 @@ class Timeline:
         began = self.stretches[0].start.step if self.stretches else step
         for first, stop in self.skips:
             if began <= first < step and (first, stop) not in applied:
-                raise UserError(
-                    f"skip_steps has ({first}, {stop}), but this run is at step {step} and has "
-                    f"trained on those rows. Resume from a checkpoint at or before step {first}."
-                )
+                raise missed_skip((first, stop), step)
+
+
+def missed_skip(skip: tuple[int, int], step: int) -> UserError:
+    return UserError(
+        f"skip_steps has {skip}, but this run is at step {step} and has trained on those rows. "
+        f"Resume from a checkpoint at or before step {skip[0]}."
+    )

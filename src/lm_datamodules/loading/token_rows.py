@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..chunking import Layout, Rows, Spans
 from ..store import TokenStore
+from .dealing import Cut
 
 
 @dataclass(slots=True)
@@ -23,6 +24,8 @@ class TokenRows:
     is_target: NDArray[np.bool_] | None = None
     # Counting from each document's start, if documents are isolated.
     positions: NDArray[np.int64] | None = None
+    # What a batch holds besides its arrays.
+    extras: dict[str, Any] | None = None
 
     def with_targets(self) -> NDArray[np.bool_]:
         """Which rows have a token to predict. A row's first token is never one."""
@@ -35,14 +38,17 @@ class TokenRows:
         )
 
 
-def read_rows(store: TokenStore, rows: Rows, layout: Layout, spans: Spans) -> TokenRows:
+def read_rows(
+    store: TokenStore, rows: Rows, layout: Layout, spans: Spans, is_blank: bool = False
+) -> TokenRows:
+    """Blank rows have zeros for tokens, which are then not read."""
     starts, lengths, per_row = spans
     pieces = _pieces_by_row(store, spans) if rows.isolates or per_row else None
     row_lengths = lengths if per_row is None or pieces is None else [*map(sum, pieces)]
     lead = int(rows.first_token is not None)
     width = max(1 + layout.overlap, *row_lengths) if rows.is_ragged else layout.width
     shape = len(row_lengths), width
-    flat = store.gather(starts, lengths)
+    flat = np.zeros(sum(lengths), np.int64) if is_blank else store.gather(starts, lengths)
     is_real = None
     if len(flat) < shape[0] * (width - lead):
         is_real = np.arange(width) < np.array(row_lengths)[:, None] + lead
@@ -56,6 +62,33 @@ def read_rows(store: TokenStore, rows: Rows, layout: Layout, spans: Spans) -> To
         follows_on = block.positions != 0
         block.is_target = follows_on if block.is_target is None else block.is_target & follows_on
     return block
+
+
+def cut_rows(long: TokenRows, cut: Cut, layout: Layout) -> TokenRows:
+    """Pieces of rows as rows of their own."""
+    if cut.seq_len == layout.seq_len and not cut.first:
+        return long
+    numbers, starts, lengths = cut.places(layout.seq_len)
+    counting = _counting(cut.seq_len + layout.overlap)
+    place = numbers[:, None], np.minimum(starts[:, None] + counting, layout.width - 1)
+    arrays = long.is_real, long.is_target, long.positions
+    short = TokenRows(long.tokens[place], *(None if a is None else a[place] for a in arrays))
+    if (width := lengths[0] + layout.overlap) < len(counting):
+        everywhere = np.ones(short.tokens.shape, bool)
+        short.is_real = everywhere if short.is_real is None else short.is_real
+        short.is_target = everywhere.copy() if short.is_target is None else short.is_target
+        short.tokens[0, width:] = layout.pad
+        short.is_real[0, width:] = short.is_target[0, width:] = False
+        if short.positions is not None:
+            short.positions[0, width:] = counting[:-width]
+    if short.positions is not None and short.is_target is not None:
+        short.is_target[:, 0] = False
+    if short.positions is not None:
+        np.minimum(short.positions, counting, out=short.positions)
+    if short.is_real is not None:
+        # Some attention kernels give NaN for a row that is all padding.
+        short.is_real[:, 0] = True
+    return short
 
 
 def _pieces_by_row(store: TokenStore, spans: Spans) -> list[list[int]]:

@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
+from ..datamodule.fit import add_callback
 from ..errors import UserError, check_choice, first_line, whole_number
 from ..forward.losses import in_float64, next_tokens, precise_losses, token_losses
 from ..forward.models import Logits, check_model
@@ -21,6 +22,7 @@ from ..lightning_internals import restart_validation, trainer_of
 from ..loading.batches import IGNORED
 from .generation import continue_prompts
 from .networks import build_network, plain_config
+from .step_mean import StepMean
 
 Batch = Mapping[str, Any] | Sequence[Tensor]
 
@@ -115,14 +117,11 @@ class CausalLM(LightningModule):
             guard_isolation(trainer)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        """The loss, scaled so that every token of the global batch has the same weight."""
+        """The loss, scaled so that every target of an optimizer step has the same weight."""
         losses, scored = self._losses(batch)
-        mine = torch.stack([losses.sum(), scored.sum()])
-        loss_sum, tokens = self.trainer.strategy.reduce(mine.detach().clone(), reduce_op="sum")
-        tokens = tokens.clamp(min=1)
-        self.log("train/loss", loss_sum / tokens, prog_bar=True, batch_size=len(losses))
-        # Gradients are averaged over the ranks.
-        loss: Tensor = mine[0] * (self.trainer.world_size / tokens)
+        items = batch.get("num_items_in_batch") if isinstance(batch, Mapping) else None
+        loss, mean = add_callback(self.trainer, StepMean).add(self.trainer, losses, scored, items)
+        self.log("train/loss", mean, prog_bar=True, batch_size=len(losses))
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
