@@ -51,11 +51,13 @@ class Progress:
         earlier = self.saved
         if self.fit is not None and self.fit.trainer is trainer and self.fit.step:
             earlier = self.fit.state()
+        # First, so that it ends up behind the callback that counts a run's steps.
+        report = add_callback(trainer, DataReport)
         run = StagedFit(trainer, course) if course.stages else FitRun(trainer, course)
         if earlier:
             run.restore(earlier)
         self.fit, self.loop, self.saved = run, None, None
-        add_callback(trainer, DataReport).run = run
+        report.run = run
         if course.is_weighted:
             add_callback(trainer, WeightCheck)
         return run

@@ -132,21 +132,27 @@ class StagedFit(StagedRun):
         module = self.trainer.lightning_module
         if not hasattr(module, "_counts_only_targets"):
             self.warn_if_uneven()
-        if not self._is_automatic:
-            stages = self.legs[-1].stage + 1
-            epochs = min(self._asked[2], stages) if self._asked[2] > 0 else stages
-            internals.set_limits(self.trainer, self._asked[1], epochs)
-            if any(leg.accumulation > 1 for leg in self.legs):
-                warnings.warn(
-                    f"{type(module).__name__} optimizes by hand, so it must step after every "
-                    "trainer.accumulate_grad_batches batches, which the stages set.",
-                    stacklevel=1,
-                )
+        if not self._is_automatic and any(leg.accumulation > 1 for leg in self.legs):
+            warnings.warn(
+                f"{type(module).__name__} optimizes by hand, so it must step after every "
+                "trainer.accumulate_grad_batches batches, which the stages set.",
+                stacklevel=1,
+            )
+
+    def on_load(self, checkpoint: dict[str, Any]) -> None:
+        """With no data state, all the stages lie ahead, however far the Trainer has got."""
+        if not self._has_history:
+            self._ahead = -checkpoint.get("global_step", 0)
+            self._set_limits()
 
     def on_batch_end(self) -> None:
         self._batches += 1
         if has_stepped := self._batches == self.trainer.accumulate_grad_batches:
             self._batches, self.steps_taken = 0, self.steps_taken + 1
+        if not self._is_automatic:
+            # A step may move the Trainer's count by any number.
+            self._ahead = self.steps_taken - self.trainer.global_step
+            self._set_limits()
         interval = self.trainer.val_check_interval
         if isinstance(interval, int):
             ends_stage = self.step == self.steps_of_stage(self.step - 1).stop
@@ -166,11 +172,18 @@ class StagedFit(StagedRun):
         _, steps, epochs = self._asked
         stop = next((leg.step for leg in self.legs if 0 <= epochs <= leg.stage), self.total_steps)
         stop = max(0, stop - self._ahead)
-        internals.set_limits(self.trainer, stop if steps < 0 else min(steps, stop), -1)
+        stop = stop if steps < 0 else min(steps, stop)
+        internals.set_limits(self.trainer, stop, 1 if self.trainer.fast_dev_run else -1)
 
 
 class _Pacer(Callback):
     run: StagedFit | None = None
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self.run:
+            self.run.on_load(checkpoint)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.run:

@@ -145,7 +145,8 @@ class MixtureOrder(Order):
                 f"{name} {float(Fraction(weight)):.1%} from its row {counts.get(name, 0):,}"
                 for name, weight in self._weights.items()
             ]
-            tell(f"The mixture goes on with {', '.join(news)}.")
+            if position:
+                tell(f"The mixture goes on with {', '.join(news)}.")
         return []
 
     def _former_names(self, theirs: dict[str, Any]) -> dict[str, str]:
