@@ -6,6 +6,8 @@ import pytest
 import torch
 import yaml
 
+from lm_datamodules import MixtureDM, Stage
+
 from support.commands import QUIET, logged, run
 from support.processes import run_ranks
 
@@ -61,3 +63,22 @@ def test_mixture_ddp(hub, shared):
     run_ranks(run, 2, *few_steps("mixture_ddp", limit, *SMALL_GPT2))
     assert_starts_untrained(50257)
     assert len(logged("val/stories/loss") + logged("val/wiki/loss")) == 2
+
+
+def test_stages():
+    config = yaml.safe_load((EXAMPLES / "stages.yaml").read_text())
+    data = config["data"]["init_args"]
+    for source in data["sources"].values():
+        source["init_args"]["path"] = str(EXAMPLES.parent / source["init_args"]["path"])
+    for stage in data["stages"]:
+        stage["tokens"] = "1k"
+    config["trainer"] |= QUIET
+    Path("short.yaml").write_text(yaml.safe_dump(config))
+    run("fit", "--config=short.yaml", "--trainer.max_steps=2")
+    (saved,), (checkpoint,) = Path().rglob("config.yaml"), Path().rglob("*.ckpt")
+    loaded = MixtureDM.load_from_checkpoint(checkpoint, weights_only=True)
+    assert loaded.stages == tuple(Stage(**stage) for stage in data["stages"])
+    assert (loaded.tokens_seen, loaded.total_steps) == (3072, 4)
+    run("fit", f"--config={saved}", f"--ckpt_path={checkpoint}", "--trainer.max_steps=-1")
+    last = MixtureDM.load_from_checkpoint(max(Path().rglob("*step=4.ckpt")), weights_only=True)
+    assert last.tokens_seen == 3072 + 2 * 4096

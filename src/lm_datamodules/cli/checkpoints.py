@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import MissingFileError, UserError
+from ..loading.state import DataState
 
 # Beside the weights of a sharded checkpoint, it holds everything else.
 SHARDED_METADATA = "meta.pt"
@@ -29,3 +30,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
         raise UserError(problem)
     return checkpoint
+
+
+def read_data_state(path: str) -> tuple[DataState, dict[str, Any]]:
+    """Where a checkpoint stands in the data, and the checkpoint itself."""
+    checkpoint = read_checkpoint(Path(path).expanduser())
+    saved = next(filter(DataState.is_one, checkpoint.values()), None)
+    if saved is None:
+        raise UserError(
+            f"{path} has no data state. Pass a checkpoint that a fit on this DataModule "
+            "saved without save_weights_only."
+        )
+    return DataState.from_dict(saved), checkpoint

@@ -4,15 +4,17 @@ import os
 import sys
 from argparse import ArgumentParser
 from collections.abc import Iterable
+from itertools import chain
 
 from ..datamodule import LMDataModule
 from ..errors import UserError, whole_number
+from .inspect_plan import describe_plan
 from .inspect_rows import RowPrinter
 from .inspect_splits import describe_splits
 from .inspect_step import describe_step
 from .run_config import read_run
 
-_DESCRIPTION = "Show a run's splits and some of their rows or, with --step, that step's batches."
+_DESCRIPTION = "Show a run's plan, its splits and some rows or, with --step, that step's batches."
 _SAMPLE_ROWS = 3
 
 
@@ -29,10 +31,12 @@ def main(argv: list[str]) -> None:
         if (value := getattr(args, name)) is not None:
             whole_number(f"--{name}", value, minimum=0)
     printer = RowPrinter(None if args.ids or not hasattr(data, "_tokenizer") else data)
+    lines: Iterable[str]
     if args.step is not None:
         lines = describe_step(run, data, printer, args.step, args.rank, args.rows)
     elif args.rank is None:
         lines = describe_splits(data, printer, _SAMPLE_ROWS if args.rows is None else args.rows)
+        lines = chain(describe_plan(run, data) if data.stages else (), lines)
     else:
         raise UserError("--rank picks one rank's share of a step. Pass --step too.")
     _print(lines)

@@ -18,13 +18,23 @@ def config_pace(
 ) -> tuple[Pace, str | None]:
     """The pace, and what had to be assumed. `last_ranks` is what a checkpoint's run last used."""
     trainer = run.trainer
-    is_scheduled = any(isinstance(one, GradientAccumulationScheduler) for one in run.callbacks)
-    if is_scheduled or trainer.get("overfit_batches"):
-        cause = "GradientAccumulationScheduler" if is_scheduled else "overfit_batches"
+    if cause := _changes_pace(run):
         raise UserError(
             f"With {cause}, a step's rows are known only once it has run. Pass a checkpoint from "
             "after that step as --ckpt_path."
         )
+    ranks, accumulation, assumption = config_devices(run, last_ranks)
+    limit = trainer.get("limit_train_batches")
+    if limit == 0:
+        raise UserError("With limit_train_batches=0 the run takes no steps. Leave it out.")
+    # As the Trainer reads it: 1 is one batch, 1.0 is all of them and 2.0 is two.
+    limit = 1.0 if limit is None else int(limit) if limit > 1 else limit
+    return pace_for(order, ranks, batch_size, accumulation, limit), assumption
+
+
+def config_devices(run: RunConfig, last_ranks: int | None) -> tuple[int, int, str | None]:
+    """The ranks, the Trainer's own accumulation, and what had to be assumed."""
+    trainer = run.trainer
     ranks, assumption = _data_parallel_ranks(trainer), None
     if ranks is None:
         here = max(1, torch.cuda.device_count()) * trainer.get("num_nodes", 1)
@@ -34,15 +44,22 @@ def config_pace(
             f"{'in the checkpoint' if last_ranks else 'on machines like this one'}. With another "
             "number the rows differ: pass --trainer.devices N."
         )
-    accumulation = whole_number(
-        "accumulate_grad_batches", trainer.get("accumulate_grad_batches", 1)
-    )
-    limit = trainer.get("limit_train_batches")
-    if limit == 0:
-        raise UserError("With limit_train_batches=0 the run takes no steps. Leave it out.")
-    # As the Trainer reads it: 1 is one batch, 1.0 is all of them and 2.0 is two.
-    limit = 1.0 if limit is None else int(limit) if limit > 1 else limit
-    return pace_for(order, ranks, batch_size, accumulation, limit), assumption
+    accumulation = trainer.get("accumulate_grad_batches", 1)
+    return ranks, whole_number("accumulate_grad_batches", accumulation), assumption
+
+
+def refuse_other_pacing(run: RunConfig) -> None:
+    """As a fit in stages does."""
+    limit = run.trainer.get("limit_train_batches")
+    is_limited = limit is not None and (isinstance(limit, int) or limit != 1)
+    if name := _changes_pace(run) or "limit_train_batches" * is_limited:
+        raise UserError(f"The stages say what each step takes, so {name} cannot. Leave it out.")
+
+
+def _changes_pace(run: RunConfig) -> str | None:
+    if any(isinstance(one, GradientAccumulationScheduler) for one in run.callbacks):
+        return "GradientAccumulationScheduler"
+    return "overfit_batches" if run.trainer.get("overfit_batches") else None
 
 
 def _data_parallel_ranks(trainer: Mapping[str, Any]) -> int | None:

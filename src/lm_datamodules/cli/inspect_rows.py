@@ -1,6 +1,6 @@
 """Rows as text for a terminal: where each comes from, its documents and its masked labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from ..datamodule import LMDataModule
 from ..loading.dataset import ChunkedDataset, RowDataset
+from ..loading.dealing import FILLER, Cut, Request
 from ..loading.mixture_dataset import MixtureDataset
+from ..loading.token_rows import cut_rows
 from ..reporting import printable
 
 LEGEND = "⟦doc N⟧ starts a document, ⟦doc N, continued⟧ is the rest of one, ⟪this⟫ has label -100."
@@ -29,14 +31,6 @@ class _Piece(NamedTuple):
     is_continued: bool = False
 
 
-def sources_of(dataset: RowDataset) -> dict[str, ChunkedDataset]:
-    """A mixture's sources by name, or any other dataset under the empty name."""
-    if isinstance(dataset, MixtureDataset):
-        return dataset.sources
-    assert isinstance(dataset, ChunkedDataset)
-    return {"": dataset}
-
-
 @dataclass(frozen=True)
 class RowPrinter:
     """Shows the text that `decoder` gives or, with None, the ids."""
@@ -44,30 +38,37 @@ class RowPrinter:
     decoder: LMDataModule | None
 
     def lines(
-        self, dataset: RowDataset, draws: NDArray[np.int64], limit: int | None = None
+        self, dataset: RowDataset, asked: NDArray[np.int64] | Request, limit: int | None = None
     ) -> Iterator[str]:
         """Two lines for each of the first `limit` rows of a batch."""
+        draws, cut, _ = asked if isinstance(asked, Request) else Request(asked)
+        layout, is_filler = dataset.layout, draws[0] == FILLER
+        draws = np.zeros_like(draws) if is_filler else draws
+        cut = cut or Cut(layout.seq_len, 0, len(draws))
         # Read as one batch, as the loaders do, since a row's padding depends on the others.
-        block = dataset.read(draws)
-        everywhere = np.ones(block.tokens.shape, bool)
-        is_real = everywhere if block.is_real is None else block.is_real
-        is_target = everywhere if block.is_target is None else block.is_target
+        block = cut_rows(dataset.read(draws), cut, layout)
+        is_target = np.full(block.tokens.shape, not is_filler)
+        is_target &= True if block.is_target is None else block.is_target
         numbers, own = np.zeros_like(draws), draws
         if isinstance(dataset, MixtureDataset):
             numbers, own = dataset.locate(draws)
-        sources = list(sources_of(dataset).items())
-        for row in range(len(draws))[:limit]:
-            name, source = sources[numbers[row]]
-            starts, lengths, _ = source.spans(own[row : row + 1])
-            spans = list(zip(starts, lengths, strict=True))
+        sources = list(dataset.by_source.items())
+        places = np.column_stack(cut.places(layout.seq_len))[:limit].tolist()
+        for row, (long, first, room) in enumerate(places):
+            name, source = sources[numbers[long]]
+            starts, lengths, _ = source.spans(own[long : long + 1])
+            leads = int(source.rows.first_token is not None)
+            within = range(first - leads, first - leads + room + layout.overlap)
+            spans = list(_clipped(zip(starts, lengths, strict=True), within))
             pieces = [piece for span in spans for piece in _pieces(source, *span)]
-            pass_, index = divmod(int(own[row]), len(source))
-            prefix = f"source {name}, " if name else ""
-            origin = _origin(source, spans, pieces)
-            yield printable(f"  {prefix}pass {pass_}, row {index}: {origin}")
-            lead = [] if source.rows.first_token is None else [_Piece(1)]
-            text = self._marked(block.tokens[row], is_target[row], lead + pieces)
-            padding = int((~is_real[row]).sum())
+            pass_, index = divmod(int(own[long]), len(source))
+            prefix = "filler, with no target: " * bool(is_filler) + f"source {name}, " * bool(name)
+            part = f", places {first}-{first + room - 1}" * (room < layout.seq_len)
+            origin = _origin(source, spans, pieces) if spans else "only padding"
+            yield printable(f"  {prefix}pass {pass_}, row {index}{part}: {origin}")
+            pieces = [_Piece(1)] * (within.start < 0) + pieces
+            text = self._marked(block.tokens[row], is_target[row], pieces)
+            padding = block.tokens.shape[1] - sum(piece.length for piece in pieces)
             yield f"    {text}⟦{padding} padding⟧" if padding else f"    {text}"
 
     def _marked(
@@ -89,6 +90,16 @@ class RowPrinter:
         if self.decoder is None:
             return " ".join(map(str, ids))
         return printable(self.decoder.decode(ids)).translate(_SPELL_OUT_MARKS)
+
+
+def _clipped(spans: Iterable[tuple[int, int]], within: range) -> Iterator[tuple[int, int]]:
+    """The parts of a row's spans that fall at these places in it."""
+    place = 0
+    for start, length in spans:
+        first, stop = max(0, within.start - place), min(length, within.stop - place)
+        if first < stop:
+            yield start + first, stop - first
+        place += length
 
 
 def _pieces(source: ChunkedDataset, start: int, length: int) -> Iterator[_Piece]:

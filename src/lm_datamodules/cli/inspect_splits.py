@@ -8,11 +8,13 @@ from ..datamodule import LMDataModule
 from ..reporting import counted, printable, progress_bar
 from ..split_names import SPLITS
 from ..store import TokenStore
-from .inspect_rows import LEGEND, RowPrinter, sources_of
+from .inspect_rows import LEGEND, RowPrinter
 
 _BAR_WIDTH = 40
 # Bin i holds the lengths of i bits: 0, 1, 2-3, 4-7 and so on.
 _BINS = 64
+# Whoever asks for a plan should not wait while a larger corpus is measured.
+_MOST_TOKENS_AFTER_A_PLAN = 10**9
 
 
 def describe_splits(data: LMDataModule, printer: RowPrinter, rows: int) -> Iterator[str]:
@@ -20,10 +22,13 @@ def describe_splits(data: LMDataModule, printer: RowPrinter, rows: int) -> Itera
     for split in (split for split in SPLITS if split in data._feed.splits):
         dataset = data._feed.dataset(split, data._seed)
         yield from map(printable, f"{split}: {dataset.summary()}".split("\n"))
-        for name, source in sources_of(dataset).items():
+        for name, source in dataset.by_source.items():
             if name:
                 yield printable(f"{split}, source {name}:")
-            yield from _histogram(source.store)
+            if data.stages and len(source.store) > _MOST_TOKENS_AFTER_A_PLAN:
+                yield "  To measure the lengths of its documents, pass --data.stages=null."
+            else:
+                yield from _histogram(source.store)
             if count := min(rows, len(source)):
                 yield from printer.lines(source, np.arange(count))
         yield ""
