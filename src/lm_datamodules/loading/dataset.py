@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
@@ -83,7 +84,10 @@ class RowDataset(Dataset[Batch], ABC):
 
     def as_batch(self, rows: TokenRows) -> Batch:
         batch = FORMATS[self.batch_format](rows)
-        return batch | rows.extras if rows.extras and isinstance(batch, dict) else batch
+        if not (rows.extras and isinstance(batch, dict)):
+            return batch
+        # `self.log` finds the batch size ambiguous if anything else comes after a tensor.
+        return rows.extras | {k: v for k, v in batch.items() if not torch.is_tensor(v)} | batch
 
     def targets_in(self, asked: Request) -> int:
         """How many tokens these rows have to predict, found without reading one."""
