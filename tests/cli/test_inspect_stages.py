@@ -83,7 +83,8 @@ def test_past_and_future_of_a_checkpoint(inspect, options, tmp_path, before):
     earlier = options | {"stages": before}
     data = TextFilesDM(**earlier)
     steps = len([*islice(data.iter_steps(), 6 if before else 2)])
-    torch.save({"data": (state := data.state_dict())}, tmp_path / "a.ckpt")
+    state = data.state_dict()
+    torch.save({"pytorch-lightning_version": "2.6", "data": state}, tmp_path / "a.ckpt")
     flag = f"--ckpt_path={tmp_path / 'a.ckpt'}"
     assert shown(inspect(flag, f"--step={steps - 1}")) == served(steps - 1, 1, **earlier)
     assert shown(inspect(flag, f"--step={steps}")) == served(0, 2, state, **options)
