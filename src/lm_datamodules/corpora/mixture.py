@@ -94,7 +94,7 @@ class MixtureDM(LMDataModule):
                 for name, source in _named(self.sources).items()
             }
             weights = checked_weights(plain(self.weights), list(feeds))
-            self._made_feed = MixedFeed(feeds, weights, self.epoch_rows)
+            self._made_feed = MixedFeed(feeds, weights, self.epoch_rows, bool(self.stages))
         return self._made_feed
 
     def _stamp(self) -> object:

@@ -107,6 +107,7 @@ class MixedFeed:
     sources: dict[str, CorpusFeed]
     weights: dict[str, Fraction] | None
     epoch_rows: int | None
+    has_stages: bool
 
     @property
     def splits(self) -> Collection[str]:
@@ -136,7 +137,8 @@ class MixedFeed:
             f"{float(share * epoch_rows / max(1, len(datasets[name]))):.2f} passes an epoch"
             for name, share in shares.items()
         }
-        return MixtureDataset(datasets, notes)
+        # Stages have weights of their own.
+        return MixtureDataset(datasets, {} if self.has_stages else notes)
 
     def order(self, rows: RowDataset, seed: int) -> MixtureOrder:
         assert isinstance(rows, MixtureDataset)

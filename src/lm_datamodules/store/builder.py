@@ -14,7 +14,7 @@ from ..reporting import log
 from ..sources.base import Part
 from ..storage import Location, locate
 from .disk import announce_and_check_disk
-from .manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardRecord
+from .manifest import MANIFEST, Manifest, ShardRecord
 from .recipe import Recipe
 from .task import ShardTask, share_encoding, unshared_cache
 from .task_run import TaskRun
@@ -110,9 +110,7 @@ class _Build(TaskRun):
                 (self._workspace.path / record.file).replace(self._path / record.file)
             if not record.is_intact(self._folder, self._dtype):
                 raise unshared_cache(self._work / record.file)
-        manifest = Manifest(
-            FORMAT_VERSION, recipe.source.label, recipe.tokenizer.name, self._dtype, records
-        )
+        manifest = Manifest.of(recipe.source.label, recipe.tokenizer.name, self._dtype, records)
         write_json(self._folder / MANIFEST, manifest)
         return manifest
 

@@ -1,5 +1,8 @@
 """The cache format: a folder of shards and the manifest that lists them (see docs/cache.md)."""
 
+from collections import Counter
+from contextlib import suppress
+
 import msgspec
 
 from ..cache import read_json
@@ -9,7 +12,8 @@ from .checksum import combine
 from .shard import Shard
 from .token_store import TokenStore
 
-FORMAT_VERSION = 1
+# A store with no loss mask is still written in format 1, which older versions read.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 TAIL_BYTES = 16
 
@@ -33,6 +37,8 @@ class ShardRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     filtered: int = 0
     # The checksum of its loss mask, if it has one.
     mask: str | None = None
+    # With a mask: its targets, and the records that were cut or left out, by the reason.
+    notes: dict[str, int] | None = None
 
     def regions(self, folder: Location, dtype: str) -> tuple[Region, Region, Region]:
         """The tokens, the ends and the mask, which is empty if there is none."""
@@ -61,31 +67,43 @@ class Manifest(msgspec.Struct, frozen=True):
     dtype: str
     shards: list[ShardRecord]
 
+    @classmethod
+    def of(cls, source: str, tokenizer: str, dtype: str, shards: list[ShardRecord]) -> "Manifest":
+        return cls(
+            2 if any(shard.mask for shard in shards) else 1, source, tokenizer, dtype, shards
+        )
+
     @staticmethod
     def read(folder: Location) -> "Manifest | None":
         """None if the store is unfinished or its manifest is damaged."""
         content = read_json(folder / MANIFEST)
         version = content.get("format") if isinstance(content, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if not isinstance(version, int) or version <= FORMAT_VERSION:
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(content, Manifest)
+        if isinstance(version, int) and version > 1:
             raise UserError(
-                f"{folder} has cache format {version}, and this version of lm-datamodules reads "
-                f"up to {FORMAT_VERSION}. Upgrade it, or pass another cache_dir=."
+                f"{folder} has cache format {version}, in a form that this version of "
+                "lm-datamodules does not read. Upgrade it, or pass another cache_dir=."
             )
-        try:
-            return msgspec.convert(content, Manifest)
-        except msgspec.ValidationError:
-            return None
+        return None
 
     def is_intact(self, folder: Location) -> bool:
         return all(record.is_intact(folder, self.dtype) for record in self.shards)
 
     def open(self, folder: Location) -> TokenStore:
         shards = []
-        total = position = 0
+        total = masks = position = 0
+        notes: Counter[str] = Counter()
         for record in self.shards:
             shards.append(record.open(folder, self.dtype))
             total = combine(total, int(record.checksum, 16), position)
+            masks = combine(masks, int(record.mask or "0", 16), position)
+            notes.update(record.notes)
             position += record.tokens
         skipped = sum(record.skipped for record in self.shards)
         filtered = sum(record.filtered for record in self.shards)
-        return TokenStore(shards, self.source, f"{total:016x}", skipped=skipped, filtered=filtered)
+        checksum = f"{total:016x}" + f"{masks:016x}" * (self.format > 1)
+        store = TokenStore(shards, self.source, checksum, skipped=skipped, filtered=filtered)
+        store.notes = dict(notes)
+        return store

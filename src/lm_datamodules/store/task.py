@@ -1,7 +1,9 @@
 """One part of a source to one shard. A task needs nothing from any other, so it runs anywhere."""
 
-from collections import deque
-from collections.abc import Callable, Generator
+import shutil
+import tempfile
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from ..storage import Location, locate
 from ..tokenization import load_tokenizer
 from ..tokenization.loading import snapshot
 from .checksum import checksum, combine
+from .labelled import TRAINED, Examples, LabelledPart
 from .manifest import TAIL_BYTES, ShardRecord
 from .pieces import Pieces, in_batches
 from .recipe import Encoding
@@ -33,6 +36,8 @@ class _Tokens(NamedTuple):
     skipped: NDArray[np.int64]
     filtered: NDArray[np.int64]
     characters: int
+    mask: NDArray[np.bool_] | None = None
+    notes: Mapping[str, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,15 +52,21 @@ class ShardTask:
         """Write the shard, then a note beside it that lets a later build skip this task."""
         if not (path := locate(self.path)).is_remote and not path.parent.exists():
             raise unshared_cache(path.parent)
-        count = skipped = filtered = total = 0
+        count = skipped = filtered = total = mask_total = 0
+        notes: Counter[str] = Counter()
         all_ends = [np.empty(0, np.int64)]
-        with path.write() as file, closing(self._encoded()) as batches:
-            for ids, ends, skipped_at, filtered_at, characters in batches:
+        masks = tempfile.SpooledTemporaryFile(2**24)  # noqa: SIM115
+        with masks, path.write() as file, closing(self._encoded()) as batches:
+            for ids, ends, skipped_at, filtered_at, characters, mask, noted in batches:
                 if self.limit is not None and len(ids) >= (room := self.limit - count):
                     ids, ends = ids[:room], np.append(ends[ends < room], room)
                     skipped_at = skipped_at[skipped_at < room]
                     filtered_at = filtered_at[filtered_at < room]
                 file.write(ids.data)
+                if mask is not None:
+                    masks.write((mask := mask[: len(ids)]).data)
+                    mask_total = combine(mask_total, checksum(mask, ends[:0]), count)
+                    notes.update({**(noted or {}), TRAINED: int(mask.sum())})
                 all_ends.append(ends + count)
                 total = combine(total, checksum(ids, ends), count)
                 count += len(ids)
@@ -68,11 +79,14 @@ class ShardTask:
             file.write(bytes(-file.tell() % 8))
             for ends in all_ends:
                 file.write(ends.astype("<i8").data)
+            masks.seek(0)
+            shutil.copyfileobj(masks, file)
             size = file.tell()
         documents, cut = sum(map(len, all_ends)), count == self.limit
         tail = path.read(max(0, size - TAIL_BYTES)).hex()
+        masked = (f"{mask_total:016x}", {**notes}) if isinstance(self.part, LabelledPart) else ()
         record = ShardRecord(
-            path.name, count, documents, skipped, f"{total:016x}", cut, tail, filtered
+            path.name, count, documents, skipped, f"{total:016x}", cut, tail, filtered, *masked
         )
         write_json(path.with_suffix(".json"), record)
         return record
@@ -83,6 +97,9 @@ class ShardTask:
         running: deque[Future[_Tokens]] = deque()
         given = self.encoding
         encoding = given if isinstance(given, Encoding) else _read_encoding(given)
+        if isinstance(self.part, LabelledPart):
+            yield from (_joined(one, encoding) for one in self.part.examples(encoding.tokenizer))
+            return
         with ThreadPoolExecutor(_BATCHES_AT_ONCE) as threads:
             for pieces in in_batches(self.part.read(), encoding.tokenizer):
                 running.append(threads.submit(_encode, pieces, encoding))
@@ -134,6 +151,16 @@ def _encode(pieces: Pieces, encoding: Encoding) -> _Tokens:
     skipped = np.concatenate([offsets[pieces.skipped], offsets[:-1][vanished]])
     ends = offsets[1:][closes & ~vanished]
     return _Tokens(ids, ends, skipped, offsets[pieces.filtered], pieces.size)
+
+
+def _joined(examples: Examples, encoding: Encoding) -> _Tokens:
+    kept, skipped, filtered, notes = examples
+    ids = np.concatenate([np.empty(0, np.uint32), *(one.ids for one in kept)])
+    mask = np.concatenate([np.empty(0, bool), *(one.is_target for one in kept)])
+    ends = np.cumsum([len(one.ids) for one in kept], dtype=np.int64)
+    places = np.zeros(skipped, np.int64), np.zeros(filtered, np.int64)
+    # For the progress bar, which counts text: about four characters a token.
+    return _Tokens(ids.astype(encoding.dtype), ends, *places, 4 * len(ids), mask, notes)
 
 
 def _lacks(

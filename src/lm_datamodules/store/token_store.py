@@ -42,6 +42,8 @@ class TokenStore:
         self.label = label
         # Empty rows of the source, and records that the user's `transform` dropped.
         self.skipped, self.filtered = skipped, filtered
+        # Of a store that was built with a mask: see `ShardRecord.notes`. A view has the whole's.
+        self.notes: dict[str, int] = {}
         # Whether its files go when it does.
         self.is_temporary = False
         # Files of document ends that `fingerprint` only samples, so that an edit could escape it.
@@ -86,6 +88,7 @@ class TokenStore:
                 start = until
         checksum = digest_of([self.fingerprint, spans])
         chosen = TokenStore(shards, self.label, checksum, vocab_size=self._vocab_size)
+        chosen.notes = self.notes
         chosen.index_files, chosen.filtered = self.index_files, self.filtered
         return chosen
 

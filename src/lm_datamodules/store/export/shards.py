@@ -15,7 +15,7 @@ from ...reporting import progress_bar
 from ...storage import Location
 from ...storage.urls import without_secrets
 from ..checksum import checksum
-from ..manifest import FORMAT_VERSION, MANIFEST, TAIL_BYTES, Manifest, ShardRecord
+from ..manifest import MANIFEST, TAIL_BYTES, Manifest, ShardRecord
 from ..recipe import Recipe
 from ..task import ShardTask, share_encoding
 from ..task_run import TaskRun
@@ -57,7 +57,7 @@ class DirectBuild(TaskRun):
                 "Export to a bucket, or to a folder that all of them share."
             )
         source, tokenizer = map(without_secrets, (recipe.source.label, recipe.tokenizer.name))
-        manifest = Manifest(FORMAT_VERSION, source, tokenizer, self._dtype, records)
+        manifest = Manifest.of(source, tokenizer, self._dtype, records)
         write_json(self._folder / MANIFEST, manifest)
         return manifest
 

@@ -1,0 +1,56 @@
+"""A corpus of records that each become one whole document with a loss mask."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import replace
+
+from ..errors import UserError
+from ..store import Recipe, TokenStore
+from ..store.labelled import Labelled, RecordEncoder
+from .base import Corpus
+from .portions import Portion
+from .tokenized import TokenizedCorpus
+
+
+class LabelledCorpus(Corpus):
+    """A subclass gives `_sources` of records, and their `_encoder`. No record is ever divided."""
+
+    _skips_bad = False
+
+    @abstractmethod
+    def _encoder(self, job: TokenizedCorpus) -> RecordEncoder: ...
+
+    def _origins(self, job: TokenizedCorpus) -> Mapping[str, Labelled]:
+        sources, encoder = self._sources(job), self._encoder(job)
+        return {
+            split: Labelled(source, encoder, job.transform, self._skips_bad)
+            for split, source in sources.items()
+        }
+
+    def _tokens(
+        self, job: TokenizedCorpus, portion: Portion, limit: int | None, executor: Executor | None
+    ) -> TokenStore:
+        source = job.origins[portion.origin]
+        by_position = not portion.is_whole and job.settings.split_by == "position"
+        if not portion.is_whole and not by_position:
+            seed = job.settings.split_seed
+            source = replace(source, low=portion.low, high=portion.high, seed=seed)
+        # One token more tells whether the last record is whole.
+        most = None if limit is None or by_position else limit + 1
+        store = job.build(Recipe(source, job.tokenizer, limit=most), executor)
+        if store.filtered and not len(store):
+            raise UserError(f"transform= dropped every record of {store.label}. Have it keep some.")
+        if by_position and len(store):
+            bounds = [0, *(end for ends in store.document_ends() for end in ends.tolist())]
+            first, stop = portion.bounds(len(bounds) - 1)
+            store = store.view(bounds[first], bounds[stop])
+        if limit is not None and len(store) > limit:
+            store = store.view(0, store.document_at(limit)[0])
+        return store
+
+    def _cuts_tokens(self, split_by: str | None) -> bool:
+        return False
+
+    def _eval_tokens(self, for_held_out: int | None) -> None:
+        return None
