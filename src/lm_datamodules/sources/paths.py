@@ -117,6 +117,7 @@ def find_split_files(
     wanted: Callable[[FilePath], bool],
     otherwise: Callable[[FilePath], bool],
     options: StorageOptions = None,
+    argument: str = "path",
 ) -> dict[str, list[FilePath]]:
     """The files of each split. One that is named for evaluation is never trained on."""
     held_out = {
@@ -124,7 +125,7 @@ def find_split_files(
         for split, paths in (("val", val_path), ("test", test_path))
         if paths is not None
     }
-    found = find_anywhere(path, "path", wanted, otherwise, options)
+    found = find_anywhere(path, argument, wanted, otherwise, options)
     taken = {file.resolve() for files in held_out.values() for file in files}
     # Unless that leaves nothing: evaluating on the training text is then what was asked for.
     return {
