@@ -38,7 +38,7 @@ WHOLE = {"tokenizer": "byte", "split": (1, 0), "chunking": Packed(keep_tail=True
 # Each may import only from those before it.
 LAYERS = [
     *("terminal", "errors", "reporting", "hashing", "split_names", "storage", "cache"),
-    *("tokenization", "sources", "store", "corpus", "chunking", "loading", "forward"),
+    *("tokenization", "sources", "store", "chat", "corpus", "chunking", "loading", "forward"),
     *("lightning_internals", "isolation", "datamodule", "corpora", "model", "perplexity", "cli"),
 ]
 

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -55,6 +55,9 @@ class Tokenizer(ABC):
     # What the original puts around a text by default.
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
+    # Jinja text by name, which is "default" for the usual one, and the variables that it may use.
+    chat_templates: Mapping[str, str] = {}
+    special_tokens: Mapping[str, str | list[str]] = {}
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> Encoded: ...
@@ -67,6 +70,14 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return list(self.encode_batch([text]).ids.tolist())
+
+    def spellings(self) -> list[bytes]:
+        """The UTF-8 that each id is likely to stand for. The caller checks it against the text."""
+        return [self.decode([id_]).encode() for id_ in range(self.vocab_size)]
+
+    def character_offsets(self, texts: list[str]) -> list[list[tuple[int, int]]] | None:
+        """Where each token starts and ends, if the tokenizer can tell."""
+        return None
 
     @property
     def cut_points(self) -> re.Pattern[str] | None:

@@ -19,6 +19,9 @@ from .fast import FastEncoder
 from .probed_cuts import ProbedCuts
 
 _DECIDES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+# Byte-level BPE writes the bytes that do not print as the characters from 256 on.
+_BYTE_OF = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 _loading = threading.RLock()
 
 
@@ -68,6 +71,24 @@ class JsonTokenizer(Tokenizer):
         id_: int | None = self._engine.reference.token_to_id(token)
         return id_
 
+    def spellings(self) -> list[bytes]:
+        reference, spelled = self._engine.reference, [b""] * self.vocab_size
+        is_byte_level = b'"ByteLevel"' in msgspec.json.encode(self._engine.parts()("pre_tokenizer"))
+        for token, id_ in reference.get_vocab(with_added_tokens=False).items():
+            if is_byte_level:
+                spelled[id_] = token.translate(_BYTE_OF).encode("latin-1", "replace")
+            elif _BYTE_TOKEN.fullmatch(token):
+                spelled[id_] = bytes.fromhex(token[3:5])
+            else:
+                spelled[id_] = token.replace("▁", " ").encode()
+        for id_, added in reference.get_added_tokens_decoder().items():
+            spelled[id_] = added.content.encode()
+        return spelled
+
+    def character_offsets(self, texts: list[str]) -> list[list[tuple[int, int]]]:
+        encodings = self._engine.reference.encode_batch(texts, add_special_tokens=False)
+        return [encoding.offsets for encoding in encodings]
+
     @property
     def cut_points(self) -> re.Pattern[str] | None:
         return self._engine.cut_points
@@ -116,13 +137,13 @@ class _Engine:
 
     @cached_property
     def cut_points(self) -> re.Pattern[str] | None:
-        return find_cut_points(self._parts())
+        return find_cut_points(self.parts())
 
     @cached_property
     def probed_cuts(self) -> ProbedCuts:
-        return ProbedCuts(self.reference, self._parts())
+        return ProbedCuts(self.reference, self.parts())
 
-    def _parts(self) -> Callable[[str], Any]:
+    def parts(self) -> Callable[[str], Any]:
         parts = msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
         return lambda part: msgspec.json.decode(parts[part])
 

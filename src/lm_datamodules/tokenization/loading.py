@@ -21,6 +21,8 @@ TokenizerLike: TypeAlias = str | os.PathLike[str] | Any
 
 _ROLES = ("bos", "eos", "pad")
 _SNAPSHOT_FIELDS = ("bos_id", "eos_id", "pad_id", "prefix", "suffix")
+# Older snapshots lack these.
+_CHAT_FIELDS = ("chat_templates", "special_tokens")
 
 
 def load_tokenizer(
@@ -40,6 +42,7 @@ def load_tokenizer(
                 "its vocabulary, or add it to the tokenizer first."
             )
         setattr(tokenizer, f"{role}_id", id_)
+        tokenizer.special_tokens = {**tokenizer.special_tokens, f"{role}_token": token}
     return tokenizer
 
 
@@ -47,7 +50,7 @@ def snapshot(tokenizer: Tokenizer) -> dict[str, Any] | None:
     """`tokenizer` as plain values that `load_tokenizer` takes back, if it has such a form."""
     if not isinstance(tokenizer, JsonTokenizer):
         return None
-    fields = ("name", "spec", "split_special_tokens", *_SNAPSHOT_FIELDS)
+    fields = ("name", "spec", "split_special_tokens", *_SNAPSHOT_FIELDS, *_CHAT_FIELDS)
     return {field: getattr(tokenizer, field) for field in fields}
 
 
@@ -121,6 +124,8 @@ def _from_snapshot(values: Mapping[str, Any]) -> Tokenizer:
     for field in _SNAPSHOT_FIELDS:
         value = values[field]
         setattr(tokenizer, field, tuple(value) if isinstance(value, list) else value)
+    for field in _CHAT_FIELDS:
+        setattr(tokenizer, field, dict(values.get(field, {})))
     return tokenizer
 
 
@@ -156,6 +161,11 @@ def _from_transformers(name: str, original: Any) -> Tokenizer:
     for role in _ROLES:
         if (id_ := getattr(original, f"{role}_token_id")) is not None:
             setattr(tokenizer, f"{role}_id", id_)
+    templates = original.chat_template or {}
+    tokenizer.chat_templates = (
+        {"default": templates} if isinstance(templates, str) else dict(templates)
+    )
+    tokenizer.special_tokens = dict(original.special_tokens_map)
     return tokenizer
 
 

@@ -1,0 +1,130 @@
+"""A chat template with all that it is rendered with."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..errors import MissingFileError, UserError, first_line
+from ..tokenization import Tokenizer
+from .layouts import Conversation, bad_record, parse_conversation
+from .renderer import DEFAULT_DAY, Renderer
+from .spans import Span, SpanFinder
+
+_OURS = ("messages", "add_generation_prompt", "strftime_now")
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    # For conversations with tools. Most tokenizers have one template for both.
+    source_with_tools: str
+    variables: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        tokenizer: Tokenizer,
+        chat_template: str | os.PathLike[str] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> "ChatTemplate":
+        """`chat_template` is Jinja text, a file, or the name of one of the tokenizer's."""
+        own = tokenizer.chat_templates
+        if chat_template is not None:
+            source = with_tools = own.get(str(chat_template)) or _read(chat_template)
+        elif "default" in own:
+            source, with_tools = own["default"], own.get("tool_use", own["default"])
+        else:
+            named = f" It has these, by name: {', '.join(own)}." if own else ""
+            raise UserError(
+                f"The tokenizer {tokenizer.name} has no chat template. Pass an instruct model's "
+                f"tokenizer, or chat_template= with a template's text or file.{named}"
+            )
+        ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        tokens = {name: tokenizer.decode([id_]) for name, id_ in ids.items() if id_ is not None}
+        variables = {**tokens, **tokenizer.special_tokens, **_variables(template_kwargs)}
+        template = cls(source, with_tools, variables)
+        template._finder(Conversation([]))  # A mistake shows now, and not at the first record.
+        return template
+
+    def description(self) -> object:
+        return [self.source, self.source_with_tools, dict(self.variables), DEFAULT_DAY]
+
+    @cached_property
+    def _variables_json(self) -> str:
+        return json.dumps(self.variables)
+
+    def _finder(self, conversation: Conversation) -> SpanFinder:
+        with_tools = bool(conversation.tools)
+        source = self.source_with_tools if with_tools else self.source
+        return _finder(source, self._variables_json, conversation.variables, with_tools)
+
+    def render(self, conversation: Conversation, with_spans: bool = True) -> tuple[str, list[Span]]:
+        """The text, and the characters of it that the assistant has to produce."""
+        finder = self._finder(conversation)
+        messages = finder.render.messages_of(conversation)
+        text = finder.render(messages, conversation.tools)
+        return text, finder(text, messages, conversation.tools) if with_spans else []
+
+    def prompt_and_answer(self, conversation: Any) -> tuple[str, str]:
+        """All before a final assistant's turn, with the generation prompt, and that turn's text.
+
+        The answer is empty if someone else speaks last. Tool calls are as the template has them.
+        """
+        parsed = parse_conversation(conversation)
+        if parsed is None or [message["role"] for message in parsed.messages] == ["assistant"]:
+            raise bad_record("the conversation has no prompt", "Remove it")
+        render = self._finder(parsed).render
+        messages, answer = render.messages_of(parsed), ""
+        if messages[-1]["role"] == "assistant":
+            answer = (last := messages.pop())["content"]
+            if "tool_calls" in last:
+                text, spans = self.render(parsed)
+                span = next(span for span in spans if span.turn == len(messages))
+                answer = text[span.start : span.end].removesuffix(render.eos or "")
+        return render(messages, parsed.tools, prompts=True), answer
+
+
+@lru_cache(maxsize=16)
+def _finder(source: str, variables: str, of_record: str, with_tools: bool) -> SpanFinder:
+    return SpanFinder(Renderer(source, json.loads(variables) | json.loads(of_record)), with_tools)
+
+
+def _read(given: object) -> str:
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise UserError(f"chat_template= got a {type(given).__name__}. Pass Jinja text or a file.")
+    if not os.path.isfile(path := Path(given).expanduser()):
+        raise MissingFileError(
+            f"chat_template={os.fspath(given)!r} is neither Jinja text nor a file. Check the path."
+        )
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        found = json.loads(text)["chat_template"] if path.suffix == ".json" else text
+        if isinstance(found, list):
+            found = {one["name"]: one["template"] for one in found}["default"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{path} has no chat template ({first_line(error)}). Pass a Jinja file in UTF-8, or a "
+            '.json file with a "chat_template".'
+        ) from None
+    return str(found)
+
+
+def _variables(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        variables: dict[str, Any] = msgspec.to_builtins(dict(given or {}))
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"template_kwargs is not valid: {first_line(error)}. Pass a dict of JSON values."
+        ) from None
+    for name in _OURS:
+        if name in variables:
+            raise UserError(f'template_kwargs cannot set "{name}". Leave it out.')
+    return variables

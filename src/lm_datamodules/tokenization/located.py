@@ -1,0 +1,54 @@
+"""Ids together with the bytes of the text that each one stands for."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .base import Tokenizer
+
+_KEPT_TABLES = 4
+_tables: dict[str, tuple[NDArray[np.object_], NDArray[np.int64]]] = {}
+
+
+class Located(NamedTuple):
+    """Token i is `utf8[starts[i]:ends[i]]`."""
+
+    ids: NDArray[np.uint32]
+    utf8: bytes
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+
+
+def encode_located(tokenizer: Tokenizer, texts: list[str]) -> list[Located | None]:
+    """None for a text that the tokens do not spell, if the tokenizer has no offsets either."""
+    spellings, lengths = _table(tokenizer)
+    all_ids, offsets = tokenizer.encode_batch(texts)
+    located: list[Located | None] = []
+    rows = np.split(all_ids, offsets[1:-1]) if texts else []
+    for text, ids in zip(texts, rows, strict=True):
+        # Tokens that spell the text are placed by their lengths, far faster than by offsets.
+        if b"".join(spellings.take(ids).tolist()) == (utf8 := text.encode()):
+            ends = (sizes := lengths.take(ids)).cumsum()
+            located.append(Located(ids, utf8, ends - sizes, ends))
+        else:
+            located.append(None)
+    others = [row for row, one in enumerate(located) if one is None]
+    if others and (found := tokenizer.character_offsets([texts[row] for row in others])):
+        for row, pairs in zip(others, found, strict=True):
+            utf8 = texts[row].encode()
+            begins_character = np.frombuffer(utf8 + b" ", np.uint8) & 0xC0 != 0x80
+            edges = np.flatnonzero(begins_character)[np.array(pairs, np.int64).reshape(-1, 2)]
+            if len(edges) == len(rows[row]):
+                located[row] = Located(rows[row], utf8, edges[:, 0], edges[:, 1])
+    return located
+
+
+def _table(tokenizer: Tokenizer) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
+    if (table := _tables.get(tokenizer.digest)) is None:
+        spelled = tokenizer.spellings()
+        table = np.array(spelled, object), np.fromiter(map(len, spelled), np.int64)
+        if len(_tables) >= _KEPT_TABLES:
+            _tables.clear()
+        _tables[tokenizer.digest] = table
+    return table
