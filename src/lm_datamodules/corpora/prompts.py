@@ -1,15 +1,18 @@
 """Prompts with targets, for fine-tuning and for generation."""
 
+import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ..chat import ChatTemplate
 from ..chunking import PerDocument
 from ..corpus import Corpus, TokenizedCorpus
+from ..corpus.labelled import LabelledCorpus
 from ..corpus.portions import Portion
 from ..datamodule import LMDataModule
 from ..datamodule.feeds import CorpusFeed
@@ -17,21 +20,21 @@ from ..datamodule.signature import generated_init
 from ..errors import UserError
 from ..loading.prompt_batches import PromptBatches
 from ..reporting import counted
-from ..sources.held_out import hash_falls_in
-from ..sources.iterables import IterableSource
-from ..sources.prompt_records import Record, load_records
+from ..sources.prompt_records import PromptRecords
 from ..split_names import match_splits
-from ..store import TokenStore
-from ..store.prompt_store import encode_prompts, prompt_store, shorten_prompt
-from ..store.recipe import Encoding
+from ..store import Recipe, TokenStore, prepare_store
+from ..store.labelled import Labelled
+from ..store.prompt_spool import CONVERSATIONS, Spool
+from ..store.prompt_store import CUT, EMPTY, PredictionEncoder, PromptEncoder, as_released
 
 
 @generated_init()
 class PromptDM(LMDataModule):
-    """Prompt and target records, held in memory.
+    """Prompt and target records, or conversations.
 
     Training, validation and test rows are prompt + target + EOS, one a row, with the loss on the
-    target and EOS. The two are tokenized apart, so a target brings its own leading space.
+    target and EOS. The two are tokenized apart, so a target brings its own leading space. A
+    conversation's target is its last assistant turn, and its prompt ends in the generation prompt.
 
     Args:
         data: A list of dicts or pairs, a JSONL, JSON, CSV, Parquet or Arrow file, or a dataset. A
@@ -44,6 +47,8 @@ class PromptDM(LMDataModule):
         encoding: Of the files, as Python names it.
         quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
             fields. By default they enclose fields, and a file that leaves doubt is reported.
+        chat_template: For conversations: a template, as text or a file, if not the tokenizer's.
+        template_kwargs: Variables for the template.
     """
 
     data: Any
@@ -54,6 +59,8 @@ class PromptDM(LMDataModule):
     target_column: str | None = "target"
     encoding: str = "utf-8"
     quoting: bool | None = None
+    chat_template: str | os.PathLike[str] | None = None
+    template_kwargs: dict[str, Any] | None = None
 
     _default_chunkings = PerDocument(), PerDocument()
 
@@ -64,7 +71,8 @@ class PromptDM(LMDataModule):
                 vars(self)[name] = list(records)
         held_out = {"val": self.val_data, "test": self.test_data}
         columns = [self.prompt_column, *filter(None, [self.target_column])]
-        return _Prompts(self.data, held_out, columns, self.encoding, self.quoting)
+        chat = self.chat_template, self.template_kwargs
+        return _Prompts(self.data, held_out, columns, self.encoding, self.quoting, *chat)
 
     def predict_dataloader(self) -> DataLoader[Any]:
         """`{"inputs": ..., "targets": [strings]}` for each record to predict.
@@ -77,81 +85,88 @@ class PromptDM(LMDataModule):
         job = feed.corpus
         # Records held out only to validate on are no reason to predict for fewer.
         split = "val" if "val" in job.origins and "test" not in job.portions else "test"
-        records = _records_in(job, job.portions.get(split, Portion("train")))
-        encoding = Encoding(job.tokenizer, job.markers(with_eos=False)[0], None)
-        prompts = encode_prompts([record.prompt for record in records], encoding)
-        batches = PromptBatches(
-            [shorten_prompt(prompt, self.seq_len, encoding) for prompt in prompts],
-            [record.target for record in records],
-            feed.layout(self._seed).pad,
-        )
-        return self._predict_loader(batches, len(records))
+        assert isinstance(job.corpus, _Prompts)
+        bos = job.markers(with_eos=False)[0]
+        encoder = PredictionEncoder(bos, None, self.seq_len, *job.corpus._chat(job))
+        store = _encoded(job, job.portions.get(split, Portion("train")), encoder, None)
+        batches = PromptBatches(store, feed.layout(self._seed).pad)
+        return self._predict_loader(batches, store.documents or 0)
 
     def _needed(self, stage: str | None) -> list[str]:
         only_predicts = stage == "predict" or (stage is None and self.target_column is None)
         return [] if only_predicts else super()._needed(stage)
 
 
-class _Records(IterableSource):
-    def __init__(self, records: list[Record], label: str) -> None:
-        super().__init__(partial(map, "".join, records), None, label)
-        self.all = records
-
-
 @dataclass
-class _Prompts(Corpus):
+class _Prompts(LabelledCorpus):
     data: Any
     held_out: dict[str, Any]
     columns: list[str]
     encoding: str
     quoting: bool | None
+    chat_template: Any
+    template_kwargs: Mapping[str, Any] | None
 
-    def _origins(self, job: TokenizedCorpus) -> dict[str, _Records]:
+    def _origins(self, job: TokenizedCorpus) -> dict[str, Any]:
+        """With no encoder yet, since the "char" tokenizer is made from them."""
         given = {"train": ("data", self.data)}
         if isinstance(self.data, Mapping):
             is_split_again = job.settings.split is not None or self.held_out["val"] is not None
             kept = match_splits(self.data, is_split_again, job.say)
             given = {ours: ("data", self.data[name]) for ours, name in kept.items()}
         given |= {s: (f"{s}_data", data) for s, data in self.held_out.items() if data is not None}
+        reading = self.columns, self.encoding, self.quoting, job.transform
         origins = {}
         for split, (argument, data) in given.items():
-            reading = self.columns, self.encoding, self.quoting, job.say, job.transform
-            if not (
-                records := load_records(data, argument, *reading, job.settings.storage_options)
-            ):
-                raise UserError(f"{argument}= holds no records. Pass at least one prompt.")
-            origins[split] = _Records(records, f"the {split} prompts")
+            label = f"the {split} prompts"
+            records = PromptRecords(data, argument, *reading, job.settings.storage_options, label)
+            for doubt in records.doubts():
+                job.say(doubt)
+            with job._reading():
+                origins[split] = spool = Spool.of(records, job.cache)
+            records.report(len(spool.span), spool.store.skipped, job.say)
         return origins
+
+    def _encoder(self, job: TokenizedCorpus) -> PromptEncoder:
+        return PromptEncoder(*job.markers(), job.settings.longest_record, *self._chat(job))
+
+    def _chat(self, job: TokenizedCorpus) -> tuple[ChatTemplate | None, bool]:
+        """The template if there are conversations, and whether to add a BOS that it leaves out."""
+        if not any(spool.store.notes.get(CONVERSATIONS) for spool in job.origins.values()):
+            return None, False
+        if job.settings.tokenizer == "char":
+            raise UserError('tokenizer="char" has no ids for a template\'s text. Pass "byte".')
+        template = ChatTemplate.of(job.tokenizer, self.chat_template, self.template_kwargs)
+        return template, bool(job.settings.add_bos)
 
     def _tokens(
         self, job: TokenizedCorpus, portion: Portion, limit: int | None, executor: Executor | None
     ) -> TokenStore:
-        records = _records_in(job, portion)
-        if records and not any(record.target for record in records):
+        store = _encoded(job, portion, self._encoder(job), executor)
+        notes, records = Counter(store.notes), store.documents or 0
+        empty, cut = (notes[note] + notes[CUT + EMPTY] for note in (EMPTY, CUT))
+        if empty and empty >= records:
             raise UserError("The records have no targets to train on. Check target_column=.")
-        if empty := sum(not record.target for record in records):
+        if empty:
             job.say(f"has {counted(empty, 'record')} with no target, which teach EOS alone.")
-        encoding, label = Encoding(job.tokenizer, *job.markers()), job.origins[portion.origin].label
-        store, shortened = prompt_store(records, encoding, job.settings.longest_record, label)
-        if shortened:
-            job.say(f"cut {counted(shortened, 'record')} of {len(records):,} to fit seq_len.")
+        if cut:
+            job.say(f"cut {counted(cut, 'record')} of {records:,} to fit seq_len.")
+        store = as_released(store)
         if limit is not None and len(store) > limit:
             # Half a record would have no target.
-            ends = next(store.document_ends())
-            store = store.view(0, int(ends[ends <= limit].max(initial=0)))
+            store = store.view(0, store.document_at(limit)[0])
         return store
 
-    def _cuts_tokens(self, split_by: str | None) -> bool:
-        """Never: `_records_in` cuts between records."""
-        return False
 
-    def _eval_tokens(self, for_held_out: int | None) -> None:
-        return None
-
-
-def _records_in(job: TokenizedCorpus, portion: Portion) -> list[Record]:
-    records: list[Record] = job.origins[portion.origin].all
+def _encoded(
+    job: TokenizedCorpus, portion: Portion, encoder: PromptEncoder, executor: Executor | None
+) -> TokenStore:
+    spool: Spool = job.origins[portion.origin]
     if job.settings.split_by == "position":
-        return records[slice(*portion.bounds(len(records)))]
-    is_kept = hash_falls_in(portion.low, portion.high, job.settings.split_seed)
-    return [record for record in records if is_kept(record.prompt)]
+        source = Labelled(replace(spool, span=range(*portion.bounds(len(spool.span)))), encoder)
+    else:
+        seed = job.settings.split_seed
+        source = Labelled(spool, encoder, low=portion.low, high=portion.high, seed=seed)
+    # Other machines cannot see a temporary folder.
+    executor = None if spool.store.is_temporary else executor
+    return prepare_store(Recipe(source, job.tokenizer), job.cache, executor)

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+
+from ..store import TokenStore
+from ..store.prompt_store import prompt_and_target
 
 
 @dataclass
 class PromptBatches:
-    prompts: list[NDArray[np.uint32]]
-    targets: list[str]
+    # As `PredictionEncoder` wrote it.
+    store: TokenStore
     pad: int
 
     def __call__(self, indexes: Sequence[int]) -> dict[str, Any]:
         """Padded on the left, since generation goes on from the last column."""
-        prompts = [self.prompts[index] for index in indexes]
+        prompts, targets = zip(*(prompt_and_target(self.store, n) for n in indexes), strict=True)
         lengths = np.array([len(prompt) for prompt in prompts])
         is_real = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
         ids = np.full(is_real.shape, self.pad, np.int64)
@@ -27,5 +29,5 @@ class PromptBatches:
                 "input_ids": torch.from_numpy(ids),
                 "attention_mask": torch.from_numpy(is_real).long(),
             },
-            "targets": [self.targets[index] for index in indexes],
+            "targets": list(targets),
         }

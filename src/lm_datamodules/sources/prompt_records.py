@@ -1,16 +1,20 @@
 """Prompts and their targets, from a list, files or a dataset."""
 
+import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..chat import is_conversation
 from ..errors import UserError
 from ..storage.urls import is_url, without_secrets
-from .base import Place, Records, checked
+from .base import Block, CutPoints, Part, Place, Records, Source, checked, in_blocks
 from .file_checks import is_delimited
+from .files import FileSource
 from .formats import TextFile, TextOptions, delimited, has_rows, is_packed_text
 from .formats.columns import find_column, wrong_type
 from .formats.kinds import ROW_FORMATS, leaves_of
@@ -20,8 +24,103 @@ from .transform import Transform
 
 
 class Record(NamedTuple):
-    prompt: str
+    # Text, or the record of a conversation, which then holds its own answer.
+    prompt: str | dict[str, Any]
     target: str = ""
+
+    @property
+    def prompt_text(self) -> str:
+        is_text = isinstance(self.prompt, str)
+        return str(self.prompt) if is_text else json.dumps(self.prompt, ensure_ascii=False)
+
+
+@dataclass
+class PromptRecords(Source, Part):
+    """`columns` names the prompt's field and, if there is one, the target's."""
+
+    data: Any
+    argument: str
+    columns: Sequence[str]
+    encoding: str
+    quoting: bool | None
+    transform: Transform | None = None
+    storage_options: StorageOptions = None
+    label: str = "the prompts"
+
+    def __post_init__(self) -> None:
+        data, self._files = self.data, None
+        self._is_bare = (
+            len(self.columns) == 1
+            and isinstance(data, list)
+            and _is_paths(data)
+            and not os.path.exists(data[0])
+            and not (is_url(data[0]) and has_rows(Path(without_secrets(data[0]))))
+        )
+        if _is_paths(data) and not self._is_bare:
+            found = find_anywhere(
+                data, self.argument, has_rows, is_packed_text, self.storage_options
+            )
+            options = TextOptions(self.columns[0], None, self.encoding)
+            self._files = FileSource(found, options, self.quoting)
+        elif not isinstance(data, Iterable) or isinstance(data, Mapping):
+            raise UserError(
+                f"{self.argument}= got a {type(data).__name__}. Pass a list of records, a file or "
+                "a dataset."
+            )
+
+    def doubts(self) -> list[str]:
+        files = filter(is_delimited, self._files.files if self._files else [])
+        return [doubt for file in files for doubt in delimited.survey(file).doubts]
+
+    def identity(self) -> object:
+        return self._files and {
+            "files": self._files.identity(),
+            "columns": self.columns,
+            "quoting": self.quoting,
+            "transform": self.transform and self.transform.identity(),
+        }
+
+    def parts(self, cut_points: CutPoints = None) -> list[Part]:
+        return [self]
+
+    def read(self) -> Iterator[Block]:
+        return in_blocks(one and one.prompt_text + one.target for one, _ in self.checked())
+
+    def records(self) -> Records:
+        """The fields of each `Record`, or none if it was dropped."""
+        return ((one._asdict() if one else {}, place) for one, place in self.checked())
+
+    def checked(self) -> Iterator[tuple[Record | None, Place]]:
+        """None for a record that the transform drops."""
+        for row, place in self._rows():
+            if self.transform:
+                row = self.transform.at(_as_dict(row, self.columns), place)
+                if row is None:
+                    yield None, place
+                    continue
+            if conversation := _conversation_in(row, self.columns):
+                yield Record(conversation), place
+            elif self.transform or not self._files:
+                yield _checked(row, place, self.columns), place
+            elif any(pair := texts_in(row, self.columns, place)):
+                yield _checked(pair, place, self.columns), place
+
+    def report(self, kept: int, dropped: int, say: Callable[[str], None]) -> None:
+        name = f"{self.argument}="
+        if dropped and not kept:
+            raise UserError(f"transform= dropped every record of {name}. Have it keep some.")
+        if not kept:
+            raise UserError(f"{name} holds no records. Pass at least one prompt.")
+        if dropped:
+            say(f"dropped {dropped:,} of the {kept + dropped:,} records of {name} by transform=.")
+
+    def _rows(self) -> Iterator[tuple[Any, Place]]:
+        if self._files:
+            return _in_files(self._files.files, needs_prompt=self.transform is None)
+        rows = ({self.columns[0]: prompt} for prompt in self.data) if self._is_bare else self.data
+        return (
+            (row, partial("{}, record {}".format, self.argument, n)) for n, row in enumerate(rows)
+        )
 
 
 def load_records(
@@ -32,42 +131,32 @@ def load_records(
     quoting: bool | None,
     say: Callable[[str], None],
     transform: Transform | None = None,
-    storage_options: StorageOptions = None,
 ) -> list[Record]:
-    """`columns` names the prompt's field and, if there is one, the target's."""
-    if (
-        len(columns) == 1
-        and isinstance(data, list)
-        and _is_paths(data)
-        and not os.path.exists(data[0])
-        and not (is_url(data[0]) and has_rows(Path(without_secrets(data[0]))))
-    ):
-        data = [{columns[0]: prompt} for prompt in data]
-    if _is_paths(data):
-        paths = find_anywhere(data, argument, has_rows, is_packed_text, storage_options)
-        options = TextOptions(columns[0], None, encoding)
-        files = [TextFile(path, options, quoting, is_own=True) for path in paths]
-        for file in filter(is_delimited, files):
-            for doubt in delimited.survey(file).doubts:
-                say(doubt)
-        rows: Iterable[tuple[Any, Place]] = _in_files(files, needs_prompt=transform is None)
-        if transform is None:
-            rows = ((pair, at) for row, at in rows if any(pair := texts_in(row, columns, at)))
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping):
-        rows = ((row, partial("{}, record {}".format, argument, n)) for n, row in enumerate(data))
-    else:
-        raise UserError(
-            f"{argument}= got a {type(data).__name__}. Pass a list of records, a file or a dataset."
-        )
-    if transform is None:
-        return [_checked(row, place(), columns) for row, place in rows]
-    results = [(transform.at(_as_dict(row, columns), place), place()) for row, place in rows]
-    kept = [_checked(row, place, columns) for row, place in results if row is not None]
-    if results and not kept:
-        raise UserError(f"transform= dropped every record of {argument}=. Have it keep some.")
-    if dropped := len(results) - len(kept):
-        say(f"dropped {dropped:,} of the {len(results):,} records of {argument}= by transform=.")
+    """All of them, in memory."""
+    given = PromptRecords(data, argument, columns, encoding, quoting, transform)
+    results = [record for record, _ in given.checked()]
+    kept = [record for record in results if record]
+    given.report(len(kept), len(results) - len(kept), say)
     return kept
+
+
+def _conversation_in(row: Any, columns: Sequence[str]) -> dict[str, Any] | None:
+    """As a record that `parse_conversation` takes."""
+    if isinstance(row, list | tuple):
+        if is_conversation(row):
+            return {"messages": row}
+        row = _as_dict(row, columns) if len(row) <= 2 else None
+    if not isinstance(row, Mapping):
+        return None
+    if (prompt := row.get(columns[0])) is None:
+        return dict(row) if is_conversation(row) else None
+    if not isinstance(prompt, list | tuple) or not is_conversation(prompt):
+        return None
+    target = row.get(columns[1], row.get("completion")) if len(columns) > 1 else None
+    if target is not None and not isinstance(target, list | tuple):
+        target = [{"role": "assistant", "content": str(target)}]
+    rest = {name: row[name] for name in ("system", "tools", "chat_template_kwargs") if name in row}
+    return {"messages": [*prompt, *(target or [])], **rest}
 
 
 def texts_in(record: Mapping[str, Any], columns: Sequence[str], place: Place) -> tuple[str, ...]:
@@ -103,19 +192,19 @@ def _is_paths(data: Any) -> bool:
     return len(members) > 0 and all(isinstance(member, str | os.PathLike) for member in members)
 
 
-def _checked(row: Any, place: str, columns: Sequence[str]) -> Record:
+def _checked(row: Any, place: Place, columns: Sequence[str]) -> Record:
     if isinstance(row, Mapping):
         if missing := [column for column in columns if column not in row]:
             found = ", ".join(f'"{name}"' for name in row)
             raise UserError(
-                f'{place}: no "{missing[0]}" field (found: {found}). Pass prompt_column= and '
+                f'{place()}: no "{missing[0]}" field (found: {found}). Pass prompt_column= and '
                 "target_column=."
             )
         row = [row[column] for column in columns]
     is_pair = isinstance(row, Sequence) and not isinstance(row, str) and len(row) in (1, 2)
     if not is_pair or not all(isinstance(value, str | int | None) for value in row):
-        raise UserError(f"{place}: pass a prompt and a target as strings, in a dict or a pair.")
+        raise UserError(f"{place()}: pass a prompt and a target as strings, in a dict or a pair.")
     record = Record(*("" if value is None else str(value) for value in row))
     if not record.prompt:
-        raise UserError(f"{place}: the prompt is empty. Fill it in, or remove the record.")
+        raise UserError(f"{place()}: the prompt is empty. Fill it in, or remove the record.")
     return record
