@@ -14,6 +14,7 @@ from .renderer import (
     NEXT,
     OTHER_TEMPLATE,
     RESULT,
+    THOUGHT,
     TOOLS,
     Renderer,
     calling,
@@ -23,6 +24,7 @@ from .renderer import (
 TAG = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,60}\]")
 _ATOM = re.compile(rf"{TAG.pattern}|[^\W\d]+|.", re.DOTALL)
 _QUESTION, _ANSWER = turn("user", ASKED), turn("assistant", ANSWERED)
+_MORE = [turn("user", NEXT), turn("assistant", "x")]
 
 
 def unsure(why: str) -> BadRecord:
@@ -66,20 +68,21 @@ class Edges:
             result = turn("tool", RESULT, name=FUNCTION, tool_call_id=CALL_ID)
             marker, before = RESULT, [_QUESTION, calling({"x": ARGUMENT}), result]
         prompt = self._after(marker, before, prompts=True)
-        last, earlier = (
-            self._after(marker, [*before, _ANSWER, *more]).partition(ANSWERED)[0]
-            for more in ([], [turn("user", NEXT), turn("assistant", "x")])
+        thoughtful = _ANSWER | {"reasoning_content": THOUGHT, "thinking": THOUGHT}
+        earlier, *others = (
+            self._after(marker, [*before, *more]).partition(ANSWERED)[0]
+            for more in ([_ANSWER, *_MORE], [_ANSWER], [thoughtful])
         )
-        lead = min(shared_start(prompt, last), shared_start(prompt, earlier), key=len)
+        lead = min((shared_start(prompt, text) for text in (earlier, *others)), key=len)
         header = lead[len(shared_start(lead, self._after(marker, before))) :]
         opening, unused = earlier[len(lead) :].strip(), prompt[len(lead) :]
-        is_astray = unused.strip() and not TAG.match(opening)
-        # A tool's result may end with a tag that the template only writes once the answer comes.
-        if opening and (is_astray or (not header.strip() and role != "tool")):
+        if opening and role == "tool" and not header.strip():
+            # No generation prompt follows a tool's result, and yet the answer has the usual header.
+            return self.lead("system")
+        if opening and (not header.strip() or (unused.strip() and not TAG.match(opening))):
             raise unsure("the chat template's generation prompt is not how it starts an answer")
-        if role not in ("user", "tool"):
-            if not (lead := header).strip():
-                raise unsure("an answer follows no question, and the template gives it no header")
+        if role not in ("user", "tool") and not (lead := header).strip():
+            raise unsure("an answer follows no question, and the template gives it no header")
         pattern = re.escape(lead).replace(FUNCTION, r"[^\n]*?").replace(CALL_ID, r"[^\n]*?")
         return re.compile(pattern), unused
 
@@ -87,8 +90,7 @@ class Edges:
     def closers(self) -> tuple[str, str]:
         """What ends an answer in the middle of a conversation, and what ends its last."""
         last = self._after(ANSWERED, [_QUESTION, _ANSWER])
-        more = [_QUESTION, _ANSWER, turn("user", NEXT), turn("assistant", "x")]
-        between = self._after(ANSWERED, more).partition(NEXT)[0]
+        between = self._after(ANSWERED, [_QUESTION, _ANSWER, *_MORE]).partition(NEXT)[0]
         return self._closers(between, last)
 
     @cached_property
@@ -98,6 +100,8 @@ class Edges:
         result = turn("tool", RESULT, name=FUNCTION, tool_call_id=CALL_ID)
         between = self._after(ARGUMENT, [*messages, result, _ANSWER]).partition(RESULT)[0]
         middle, last = self._closers(between, self._after(ARGUMENT, messages))
+        if not self.closers[1].strip() and (following := TAG.search(between, len(middle))):
+            middle = between[: following.end()]  # As its answers end by the next turn's tag.
         tags = [TAG.findall(closer) for closer in (middle, last)]
         if not all(found and found.count(found[-1]) == 1 for found in tags):
             raise unsure("the chat template ends a tool call with no token of its own")
@@ -108,14 +112,13 @@ class Edges:
             # A template may start the next turn unasked, and that is no part of this one.
             prompted = self._after(ASKED, [_QUESTION], prompts=True)
             tags = list(TAG.finditer(shared))
-            if len(tags) > 1 and prompted.endswith(last[tags[-1].start() :]):
-                if last[tags[-1].end() :].strip():
-                    shared = shared[: tags[-1].start()]
+            opens = len(tags) > 1 and last[tags[-1].end() :].strip()
+            if opens and prompted.endswith(last[tags[-1].start() :]):
+                shared = shared[: tags[-1].start()]
             return shared.rstrip(), shared.rstrip()
         # They differ, or the model ends its turn by writing the tag that starts the next.
         middle, final = (TAG.match(text, len(shared)) for text in (between, last))
         if last.strip() and not final:
             raise unsure("the chat template ends the last answer unlike the others")
-        return between[: middle.end()] if middle else shared, last[
-            : final.end()
-        ] if final else shared
+        closer = between[: middle.end()] if middle else shared
+        return closer, last[: final.end()] if final else shared

@@ -122,8 +122,9 @@ def _as_turns(value: Any, role: str) -> list[Any]:
 
 
 def _message(turn: Any, at: int, muted: set[int], calls_as_text: dict[int, str]) -> Message:
-    if type(turn) is dict and len(turn) == 2 and type(content := turn.get("content")) is str:
-        if (role := turn.get("role")) in ("user", "assistant", "system"):
+    if type(turn) is dict and len(turn) == 2:
+        role, content = turn.get("role"), turn.get("content")
+        if type(content) is str and role in ("user", "assistant", "system"):
             return {"role": role, "content": content}
     if not isinstance(turn, Mapping):
         raise bad_record(f"turn {at + 1} is not an object with a role and a content", _TRANSFORM)

@@ -13,7 +13,7 @@ DEFAULT_DAY = "2025-01-01"
 OTHER_TEMPLATE = "Pass another chat_template="
 # Stand-ins for text. Digits come through trimming, escaping and changes of case.
 MARKER = "73910582{:07d}4".format
-ASKED, ANSWERED, RESULT, NEXT, ARGUMENT = map(MARKER, range(5))
+ASKED, ANSWERED, RESULT, NEXT, ARGUMENT, THOUGHT = map(MARKER, range(6))
 FUNCTION, CALL_ID = "probed_function", "probedid9"
 _PARAMETERS = {
     "type": "object",

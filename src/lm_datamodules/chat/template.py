@@ -46,8 +46,10 @@ class ChatTemplate:
                 f"tokenizer, or chat_template= with a template's text or file.{named}"
             )
         ids = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
-        tokens = {name: tokenizer.decode([id_]) for name, id_ in ids.items() if id_ is not None}
-        variables = {**tokens, **tokenizer.special_tokens, **_variables(template_kwargs)}
+        tokens = tokenizer.special_tokens or {
+            name: tokenizer.decode([id_]) for name, id_ in ids.items() if id_ is not None
+        }
+        variables = {**tokens, **_variables(template_kwargs)}
         template = cls(source, with_tools, variables)
         template._finder(Conversation([]))  # A mistake shows now, and not at the first record.
         return template

@@ -48,6 +48,9 @@ class ByteTokenizer(_AlphabetTokenizer):
         pieces = (END_OF_TEXT.encode() if id_ == 256 else bytes([id_]) for id_ in ids)
         return b"".join(pieces).decode(errors="replace")
 
+    def spellings(self) -> list[bytes]:
+        return [*(bytes([id_]) for id_ in range(256)), END_OF_TEXT.encode()]
+
 
 class CharTokenizer(_AlphabetTokenizer):
     name = "char"

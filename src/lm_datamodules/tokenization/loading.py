@@ -138,6 +138,8 @@ def _from_backend(name: str, backend: Any, split_special_tokens: bool) -> Tokeni
         stand_in = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": vocab_size}, "a"))
         stand_in.post_processor = backend.post_processor
         _note_surroundings(tokenizer, stand_in.encode("a").ids, vocab_size)
+    if tokenizer.bos_id is not None and (bos := backend.id_to_token(tokenizer.bos_id)):
+        tokenizer.special_tokens = {"bos_token": bos}
     return tokenizer
 
 
