@@ -5,6 +5,7 @@ from .chunking import Sliding as Sliding
 from .corpora.babylm import BabyLMDM as BabyLMDM
 from .corpora.bookcorpus import BookCorpusDM as BookCorpusDM
 from .corpora.c4 import C4DM as C4DM
+from .corpora.chat import ChatDM as ChatDM
 from .corpora.fineweb_edu import FineWebEduDM as FineWebEduDM
 from .corpora.hub import HubDataModule as HubDataModule
 from .corpora.huggingface import HuggingFaceDM as HuggingFaceDM

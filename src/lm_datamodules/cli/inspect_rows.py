@@ -16,6 +16,7 @@ from ..loading.dealing import FILLER, Cut, Request
 from ..loading.mixture_dataset import MixtureDataset
 from ..loading.token_rows import cut_rows
 from ..reporting import printable
+from ..store import TokenStore
 
 LEGEND = "⟦doc N⟧ starts a document, ⟦doc N, continued⟧ is the rest of one, ⟪this⟫ has label -100."
 # A document that holds one of the marks must not pass for a boundary or a mask.
@@ -70,6 +71,16 @@ class RowPrinter:
             text = self._marked(block.tokens[row], is_target[row], pieces)
             padding = block.tokens.shape[1] - sum(piece.length for piece in pieces)
             yield f"    {text}⟦{padding} padding⟧" if padding else f"    {text}"
+
+    def conversation(self, store: TokenStore) -> Iterator[str]:
+        """The first one, with a line for each run of tokens that are trained, or are not."""
+        length = store.document_at(0)[1]
+        is_target = store.gather_loss_mask([0], [length])
+        is_target[0] = False  # nothing comes before it
+        pairs = zip(store.read(0, length).tolist(), is_target.tolist(), strict=True)
+        yield "  The first conversation:"
+        for is_trained, run in groupby(pairs, itemgetter(1)):
+            yield f"    {'trained' * is_trained:7} | {self._text([id_ for id_, _ in run])}"
 
     def _marked(
         self, tokens: NDArray[np.int64], is_target: NDArray[np.bool_], pieces: list[_Piece]

@@ -8,9 +8,11 @@ from ..datamodule import LMDataModule
 from ..reporting import counted, printable, progress_bar
 from ..split_names import SPLITS
 from ..store import TokenStore
+from ..store.shard import TRAINED
 from .inspect_rows import LEGEND, RowPrinter
 
 _BAR_WIDTH = 40
+_COUNTED_AT_ONCE = 2**24
 # Bin i holds the lengths of i bits: 0, 1, 2-3, 4-7 and so on.
 _BINS = 64
 # Whoever asks for a plan should not wait while a larger corpus is measured.
@@ -29,11 +31,22 @@ def describe_splits(data: LMDataModule, printer: RowPrinter, rows: int) -> Itera
                 yield "  To measure the lengths of its documents, pass --data.stages=null."
             else:
                 yield from _histogram(source.store)
+            if source.is_chat and len(source.store):
+                yield from _trained_share(source.store)
+                yield from printer.conversation(source.store) if rows else ()
             if count := min(rows, len(source)):
                 yield from printer.lines(source, np.arange(count))
         yield ""
     if rows:
         yield LEGEND
+
+
+def _trained_share(store: TokenStore) -> Iterator[str]:
+    if (trained := store.notes.get(TRAINED)) is None:
+        starts = range(0, len(store), _COUNTED_AT_ONCE)
+        masks = (store.gather_loss_mask([s], [min(starts.step, len(store) - s)]) for s in starts)
+        trained = sum(int(mask.sum()) for mask in masks)
+    yield f"  Trained: {trained:,} of {counted(len(store), 'token')} ({trained / len(store):.1%})"
 
 
 def _histogram(store: TokenStore) -> Iterator[str]:

@@ -83,7 +83,7 @@ class ChatDM(LMDataModule):
 class _Chats(LabelledCorpus):
     data: ChatDM
 
-    _needs_targets = True
+    _is_chat = True
 
     def __post_init__(self) -> None:
         self._skips_bad = self.data.on_bad_record == "skip"

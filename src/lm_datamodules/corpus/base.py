@@ -46,8 +46,11 @@ class Corpus:
 
     # Whether its splits were settled earlier: none is held out unasked, and one may be empty.
     _is_split = False
-    # Whether every document has a target, and a row that has none is always left out.
-    _needs_targets = False
+
+    @property
+    def _is_chat(self) -> bool:
+        """Whether documents are conversations. Each has a target, and so must each row."""
+        return False
 
     def _sources(self, job: "TokenizedCorpus") -> Mapping[str, Source]:
         name, key, sources = type(self).__qualname__, self.key(), {}

@@ -83,6 +83,8 @@ class _Writer:
 
     def write_own(self) -> None:
         destination, rows = self._destination, self._original.rows
+        is_chat = self._job.corpus._is_chat
+        rows = rows | {"conversations": True} if is_chat else rows
         # A sample is drawn from the whole split, which is better left in the cache.
         self._may_build_there = bool(self._executor) or self._job.settings.limit_by != "sample"
         stores = self._stores()
@@ -98,7 +100,7 @@ class _Writer:
         for split, store in stores.items():
             name, start, records[name] = self._place(store)
             counts = len(store), store.fingerprint, store.skipped, store.filtered
-            splits[split] = SplitRecord(name, start, *counts)
+            splits[split] = SplitRecord(name, start, *counts, store.notes if is_chat else {})
         files = {name: destination.put(name, c) for name, c in files_of(self._tokenizer).items()}
         manifest = ExportManifest(FORMAT_VERSION, OWN, self._record, rows, splits, records, files)
         destination.finish(manifest, self._card(stores, OWN))

@@ -12,6 +12,7 @@ from ..store import TokenStore
 from ..store.export.manifest import MANIFEST, MIXTURE, OWN, STARTED, Export, folder_at
 from ..store.foreign.detection import SUFFIXES
 from .base import Corpus
+from .labelled import records_in
 from .portions import Portion
 from .tokenized import TokenizedCorpus
 
@@ -52,6 +53,10 @@ class ExportedCorpus(Corpus):
 
     _is_split = True
 
+    @property
+    def _is_chat(self) -> bool:
+        return bool(self.export.manifest.rows.get("conversations"))
+
     def _origins(self, job: TokenizedCorpus) -> Mapping[str, Any]:
         return self.export.manifest.splits
 
@@ -66,10 +71,12 @@ class ExportedCorpus(Corpus):
             )
         unchecked = own is None and job.settings.tokenizer is not None
         store = self.export.open(portion.origin, job.tokenizer.vocab_size if unchecked else None)
+        if self._is_chat:
+            store = records_in(store, portion)
         if limit is not None and limit < len(store) and store.has_loss_mask and store.has_documents:
             # Half a record may have no target.
             return store.view(0, store.document_at(limit)[0])
         return store
 
     def _cuts_tokens(self, split_by: str | None) -> bool:
-        return True
+        return not self._is_chat

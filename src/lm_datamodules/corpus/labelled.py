@@ -5,12 +5,23 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 
+import numpy as np
+
 from ..errors import UserError
 from ..store import Recipe, TokenStore
-from ..store.labelled import Labelled, RecordEncoder
+from ..store.labelled import Labelled, RecordEncoder, fates_of
 from .base import Corpus
 from .portions import Portion
 from .tokenized import TokenizedCorpus
+
+
+def records_in(store: TokenStore, portion: Portion) -> TokenStore:
+    """The share of the store's records that `portion` takes by position."""
+    if portion.is_whole or not len(store):
+        return store
+    bounds = np.concatenate([[0], *store.document_ends()])
+    first, stop = portion.bounds(len(bounds) - 1)
+    return store.view(int(bounds[first]), int(bounds[stop]))
 
 
 class LabelledCorpus(Corpus):
@@ -41,12 +52,20 @@ class LabelledCorpus(Corpus):
         store = job.build(Recipe(source, job.tokenizer, limit=most), executor)
         if store.filtered and not len(store):
             raise UserError(f"transform= dropped every record of {store.label}. Have it keep some.")
-        if by_position and len(store):
-            bounds = [0, *(end for ends in store.document_ends() for end in ends.tolist())]
-            first, stop = portion.bounds(len(bounds) - 1)
-            store = store.view(bounds[first], bounds[stop])
+        if not len(store) and portion.low == 0 and (fates := fates_of(store.notes)):
+            raise UserError(
+                f"No record of {store.label} can be used ({'; '.join(fates)}). Raise seq_len if "
+                'they are too long. With on_bad_record="error", a bad one says what is wrong.'
+            )
+        if by_position:
+            store = records_in(store, portion)
         if limit is not None and len(store) > limit:
-            store = store.view(0, store.document_at(limit)[0])
+            if not (stop := store.document_at(limit)[0]):
+                raise UserError(
+                    f"The first record of {store.label} is over the limit of {limit:,} tokens. "
+                    "Raise max_train_tokens= or max_eval_tokens=."
+                )
+            store = store.view(0, stop)
         return store
 
     def _cuts_tokens(self, split_by: str | None) -> bool:

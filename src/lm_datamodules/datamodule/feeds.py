@@ -94,7 +94,8 @@ class CorpusFeed:
             self.layout(seed),
             options.batch_format,
             None if is_train else options.max_eval_samples,
-            options.drop_targetless_rows,
+            options.drop_targetless_rows or self.corpus.corpus._is_chat,
+            self.corpus.corpus._is_chat,
         )
 
     def order(self, rows: RowDataset, seed: int, salt: str | None = None) -> PassOrder:

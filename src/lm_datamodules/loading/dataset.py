@@ -12,9 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from ..chunking import Chunking, Layout, Spans
+from ..chunking import BestFit, Chunking, Layout, PerDocument, Spans
 from ..reporting import counted
 from ..store import TokenStore
+from ..store.labelled import fates_of
+from ..store.shard import TRAINED
 from .batches import FORMATS, Batch, only_row
 from .dealing import FILLER, Cut, Request
 from .permutation import permute
@@ -122,6 +124,8 @@ class ChunkedDataset(RowDataset):
     batch_format: str
     max_rows: int | None = None
     drops_targetless: bool = False
+    # Whether its documents are conversations, each of which has a target.
+    is_chat: bool = False
 
     def __post_init__(self) -> None:
         self.is_remote = self.store.is_remote
@@ -147,6 +151,9 @@ class ChunkedDataset(RowDataset):
         if len(self._gaps):
             passes, kept = np.divmod(draws, self._kept)
             draws = passes * self.rows.count + kept + self._gaps.searchsorted(kept, "right")
+        if self.is_chat and getattr(self.chunking, "random_offset", False):
+            # A row that has moved off its targets goes back to where it was in the first pass.
+            draws = np.where(self._have_targets(draws), draws, draws % self.rows.count)
         return self.rows.spans(draws)
 
     @property
@@ -171,10 +178,16 @@ class ChunkedDataset(RowDataset):
 
     def summary(self) -> str:
         store, rows = self.store, self.rows
-        counts = [] if store.documents is None else [counted(store.documents, "document")]
+        noun = "conversation" if self.is_chat else "document"
+        counts = [] if store.documents is None else [counted(store.documents, noun)]
         counts += [counted(len(store), "token"), counted(len(self), "row")]
         padded = "padded per batch" if rows.padded is None else f"{rows.padded:,} padded"
         notes = [f"{counted(rows.dropped, 'token')} dropped, {padded}"]
+        if self.is_chat and TRAINED in store.notes and len(store):
+            notes.insert(0, f"{store.notes[TRAINED] / len(store):.1%} of the tokens trained")
+        if fates := fates_of(store.notes):
+            among = "" if TRAINED in store.notes else "of all that were read, "
+            notes.append(among + ", ".join(fates))
         if store.skipped:
             notes.append(f"{counted(store.skipped, 'empty row')} skipped")
         if store.filtered:
@@ -188,11 +201,32 @@ class ChunkedDataset(RowDataset):
 
     def _find_targetless(self) -> NDArray[np.int64]:
         """A mask may leave any row without a target, but reading it all is done only on request."""
-        reads_all = self.drops_targetless and self.store.has_loss_mask
+        reads_all = self.drops_targetless and self.store.has_loss_mask and not self._keeps_chats()
         doubtful = np.arange(self.rows.count) if reads_all else self.rows.doubtful()
         found = [doubtful[:0]]
         for start in range(0, len(doubtful), _CHECKED_AT_ONCE):
             some = doubtful[start : start + _CHECKED_AT_ONCE]
-            rows = read_rows(self.store, self.rows, self.layout, self.rows.spans(some))
-            found.append(some[~rows.with_targets()])
+            found.append(some[~self._have_targets(some, are_neighbours=reads_all)])
         return np.concatenate(found)
+
+    def _keeps_chats(self) -> bool:
+        """Whether every row is made of whole conversations."""
+        if not (self.is_chat and type(self.chunking) in (PerDocument, BestFit)):
+            return False
+        ends = np.concatenate([[0], *self.store.document_ends()])
+        return bool((np.diff(ends) <= self.layout.width).all())
+
+    def _have_targets(
+        self, draws: NDArray[np.int64], are_neighbours: bool = False
+    ) -> NDArray[np.bool_]:
+        spans, rows = self.rows.spans(draws), self.rows
+        if are_neighbours and not (rows.isolates or spans.per_row):
+            starts, lengths = np.array(spans.starts), np.array(spans.lengths)
+            first, stop = int(starts.min()), int((starts + lengths).max())
+            if stop - first < lengths.sum():  # they overlap, so read their mask just once
+                before = np.append(0, self.store.gather_loss_mask([first], [stop - first]).cumsum())
+                starts -= first
+                return np.asarray(
+                    before[starts + lengths] > before[starts + (rows.first_token is None)]
+                )
+        return read_rows(self.store, rows, self.layout, spans, is_blank=True).with_targets()

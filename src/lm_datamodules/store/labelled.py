@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -15,10 +15,20 @@ from ..sources.base import CutPoints, Part, PartOfParts, Place, Source
 from ..sources.held_out import hash_falls_in
 from ..sources.transform import Transform
 from ..tokenization import Tokenizer
+from .shard import BAD
 
-# What a store's notes call the number of its targets, and of the records that were skipped.
-TRAINED, BAD = "trained", "bad"
 _RECORDS_AT_ONCE = 512
+_FATES = {
+    "cut": "cut to fit",
+    "too long": "dropped as too long",
+    "no label": "dropped with nothing to train on",
+    BAD: "skipped as bad",
+}
+
+
+def fates_of(notes: Mapping[str, int]) -> list[str]:
+    """What became of the records that were not kept as they are, in words."""
+    return [f"{notes[note]:,} {fate}" for note, fate in _FATES.items() if notes.get(note)]
 
 
 class BadRecord(ValueError):

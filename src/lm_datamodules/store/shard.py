@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from ..storage import Region
 
+# What a store's notes call the number of its targets, and of the records that were skipped.
+TRAINED, BAD = "trained", "bad"
+
 
 @dataclass(frozen=True)
 class Shard:

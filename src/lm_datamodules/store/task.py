@@ -20,10 +20,11 @@ from ..storage import Location, locate
 from ..tokenization import load_tokenizer
 from ..tokenization.loading import snapshot
 from .checksum import checksum, combine
-from .labelled import TRAINED, Examples, LabelledPart
+from .labelled import Examples, LabelledPart
 from .manifest import TAIL_BYTES, ShardRecord
 from .pieces import Pieces, in_batches
 from .recipe import Encoding
+from .shard import TRAINED
 
 # Two batches are encoded while a third is read, which keeps the encoder's threads fed.
 _BATCHES_AT_ONCE = 2

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..cache import digest_of
 from ..errors import UserError
 from ..storage import Location, ReadAhead, expect_random_reads, off_heap, part_of
-from .shard import Shard
+from .shard import TRAINED, Shard
 
 # Linux allows a process 65,530 maps by default.
 _MAX_MAPS = 12_000
@@ -42,7 +42,8 @@ class TokenStore:
         self.label = label
         # Empty rows of the source, and records that the user's `transform` dropped.
         self.skipped, self.filtered = skipped, filtered
-        # Of a store that was built with a mask: see `ShardRecord.notes`. A view has the whole's.
+        # Of a store that was built with a mask: see `ShardRecord.notes`. A part of one lacks the
+        # count of targets, and its other counts are the whole's.
         self.notes: dict[str, int] = {}
         # Whether its files go when it does.
         self.is_temporary = False
@@ -75,6 +76,7 @@ class TokenStore:
         view = copy.copy(self)
         view._bounds = [bound - start for bound in self._bounds]
         view._length = stop - start
+        view.notes = self.notes if len(view) == len(self) else self._notes_of_a_part()
         return view
 
     def select(self, spans: list[tuple[int, int]]) -> "TokenStore":
@@ -88,7 +90,7 @@ class TokenStore:
                 start = until
         checksum = digest_of([self.fingerprint, spans])
         chosen = TokenStore(shards, self.label, checksum, vocab_size=self._vocab_size)
-        chosen.notes = self.notes
+        chosen.notes = self._notes_of_a_part()
         chosen.index_files, chosen.filtered = self.index_files, self.filtered
         return chosen
 
@@ -179,6 +181,9 @@ class TokenStore:
 
     def shard_at(self, position: int) -> Shard:
         return self.shards[bisect_right(self._bounds, position) - 1]
+
+    def _notes_of_a_part(self) -> dict[str, int]:
+        return {note: count for note, count in self.notes.items() if note != TRAINED}
 
     def _part_of(self, index: int, start: int, stop: int, closes: bool) -> Shard:
         """It shares this store's maps."""

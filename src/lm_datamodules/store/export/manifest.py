@@ -36,7 +36,7 @@ class StoreRecord(msgspec.Struct, frozen=True):
     shards: list[ShardRecord]
 
 
-class SplitRecord(msgspec.Struct, frozen=True):
+class SplitRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """`tokens` tokens of a store, from `start`."""
 
     store: Name
@@ -46,6 +46,8 @@ class SplitRecord(msgspec.Struct, frozen=True):
     fingerprint: str
     skipped: int
     filtered: int
+    # Of conversations: see `TokenStore.notes`.
+    notes: dict[str, int] = {}
 
 
 class ExportManifest(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -124,7 +126,9 @@ class Export:
         store.shift = int(span.partition("+")[0]) - record.start
         # The fingerprint of another tool's files does not cover all of their document ends.
         store.index_files = [self.folder / MANIFEST]
-        return store.view(record.start, record.start + record.tokens)
+        store = store.view(record.start, record.start + record.tokens)
+        store.notes = record.notes
+        return store
 
     def _read(self, name: str) -> bytes:
         try:
