@@ -49,7 +49,7 @@ def test_sharegpt_has_tool_roles():
     call = {"type": "function", "function": function}
     assert conversation.messages[1:] == [
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "2"},
+        {"role": "tool", "content": "2", "name": "f"},
     ]
 
 

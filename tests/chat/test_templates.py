@@ -144,7 +144,15 @@ def test_tool_calls_are_trained_and_results_are_not(arguments):
 
 def test_a_call_that_came_as_text_stays_text_under_a_template_without_calls():
     turns = [*chat("q"), {"from": "function_call", "value": '{"name": "f"}'}]
-    assert runs(encoded(turns)) == ['{"name": "f"}</s>']
+    turns += [{"from": "observation", "value": "2"}, {"from": "gpt", "value": "a"}]
+    assert runs(encoded(turns)) == ['{"name": "f"}</s>', "a</s>"]
+
+
+@pytest.mark.parametrize(("answer", "trained"), [("the", " the</s>"), ("", "</s>")])
+def test_a_token_across_the_edge_is_trained_with_the_answer(answer, trained):
+    _, tokenizer = with_template("gpt2")
+    source = looped(" {{ m.content }}", PROMPT.replace(":", ": "))
+    assert runs(encoded(chat("q", answer), source, tokenizer=tokenizer), tokenizer) == [trained]
 
 
 @pytest.mark.parametrize(

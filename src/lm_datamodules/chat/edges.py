@@ -46,7 +46,7 @@ class Edges:
 
     def _after(self, marker: str, messages: list[Message], prompts: bool = False) -> str:
         calls = any("tool_calls" in message for message in messages)
-        messages = self._render.messages_of(Conversation(messages))
+        messages = self._render.messages_of(Conversation(messages, calls_as_text={1: "x"}))
         text = self._render(messages, TOOLS if calls else self._tools, prompts)
         if marker not in text:
             raise unsure("the chat template leaves out a turn")

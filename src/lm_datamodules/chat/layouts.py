@@ -78,6 +78,11 @@ def parse_conversation(record: Any) -> Conversation | None:
     if system and _message(turns[0], 0, set(), {})["role"] != "system":
         turns, prompt_turns = [{"role": "system", "content": system}, *turns], prompt_turns + 1
     messages = [_message(turn, at, muted, calls_as_text) for at, turn in enumerate(turns)]
+    for at in calls_as_text:
+        # Templates name the tool that answers, which such a record leaves to be understood.
+        calls, following = messages[at].get("tool_calls", []), messages[at + 1 : at + 2]
+        if len(calls) == 1 and following and following[0]["role"] == "tool":
+            following[0].setdefault("name", calls[0]["function"]["name"])
     tools = _json_field(record, "tools", list) or None
     if tools:
         tools = [_wrapped(_from_json(tool, "a tool", dict)) for tool in tools]

@@ -56,7 +56,8 @@ class Renderer:
             raise UserError(
                 f'template_kwargs has today={variables["today"]!r}. Write it as "{DEFAULT_DAY}".'
             ) from None
-        self._variables = {"documents": None, **variables, "strftime_now": today.strftime}
+        defaults = {**self._template.globals, "documents": None}
+        self._variables = {**defaults, **variables, "strftime_now": today.strftime}
         self.source, self.eos = source, variables.get("eos_token")
         # Templates of models that also see images may take nothing but lists of parts.
         self._wants_parts = False
@@ -70,7 +71,9 @@ class Renderer:
         variables = self._variables | {"messages": messages, "add_generation_prompt": prompts}
         variables["tools"] = tools or self._variables.get("tools")
         try:
-            return str(self._template.render(variables))
+            # As `render` does it, but for merging the globals anew each time.
+            context = self._template.new_context(variables, shared=True)
+            return "".join(self._template.root_render_func(context))
         except Exception as error:  # A template can raise anything.
             raise bad_record(
                 f"the chat template refuses this conversation: {first_line(error)}",

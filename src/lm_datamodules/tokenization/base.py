@@ -75,6 +75,10 @@ class Tokenizer(ABC):
         """The UTF-8 that each id is likely to stand for. The caller checks it against the text."""
         return [self.decode([id_]).encode() for id_ in range(self.vocab_size)]
 
+    def adds_no_bytes(self) -> bool:
+        """Whether tokens are sure to spell a text, if their spellings are as long as it is."""
+        return False
+
     def character_offsets(self, texts: list[str]) -> list[list[tuple[int, int]]] | None:
         """Where each token starts and ends, if the tokenizer can tell."""
         return None

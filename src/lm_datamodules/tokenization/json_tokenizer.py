@@ -85,6 +85,25 @@ class JsonTokenizer(Tokenizer):
             spelled[id_] = added.content.encode()
         return spelled
 
+    def adds_no_bytes(self) -> bool:
+        part = self._engine.parts()
+        model, splitter = part("model"), part("pre_tokenizer") or {}
+        steps = splitter.get("pretokenizers", [splitter])
+        changing = [step for step in steps if step.get("type") not in ("Split", "Digits")]
+        extras = ("unk_token", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
+        return (
+            part("normalizer") is None
+            and [(s.get("type"), s.get("add_prefix_space")) for s in changing]
+            == [("ByteLevel", False)]
+            and model["type"] == "BPE"
+            and not any(map(model.get, extras))
+            # An added token can also be a merge's result, where it may spell other bytes.
+            and all(
+                token["content"].isascii() or token["content"] not in model["vocab"]
+                for token in part("added_tokens")
+            )
+        )
+
     def character_offsets(self, texts: list[str]) -> list[list[tuple[int, int]]]:
         encodings = self._engine.reference.encode_batch(texts, add_special_tokens=False)
         return [encoding.offsets for encoding in encodings]

@@ -1,6 +1,6 @@
 """Ids together with the bytes of the text that each one stands for."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from .base import Tokenizer
 
 _KEPT_TABLES = 4
-_tables: dict[str, tuple[NDArray[np.object_], NDArray[np.int64]]] = {}
+_Table: TypeAlias = tuple[NDArray[np.object_], NDArray[np.int64], bool]
+_tables: dict[str, _Table] = {}
 
 
 class Located(NamedTuple):
@@ -22,14 +23,15 @@ class Located(NamedTuple):
 
 def encode_located(tokenizer: Tokenizer, texts: list[str]) -> list[Located | None]:
     """None for a text that the tokens do not spell, if the tokenizer has no offsets either."""
-    spellings, lengths = _table(tokenizer)
+    spellings, lengths, adds_no_bytes = _table(tokenizer)
     all_ids, offsets = tokenizer.encode_batch(texts)
     located: list[Located | None] = []
     rows = np.split(all_ids, offsets[1:-1]) if texts else []
     for text, ids in zip(texts, rows, strict=True):
         # Tokens that spell the text are placed by their lengths, far faster than by offsets.
-        if b"".join(spellings.take(ids).tolist()) == (utf8 := text.encode()):
-            ends = (sizes := lengths.take(ids)).cumsum()
+        utf8, ends = text.encode(), (sizes := lengths.take(ids)).cumsum()
+        is_as_long = len(utf8) == (ends[-1] if len(ends) else 0)
+        if is_as_long and (adds_no_bytes or b"".join(spellings.take(ids).tolist()) == utf8):
             located.append(Located(ids, utf8, ends - sizes, ends))
         else:
             located.append(None)
@@ -44,10 +46,11 @@ def encode_located(tokenizer: Tokenizer, texts: list[str]) -> list[Located | Non
     return located
 
 
-def _table(tokenizer: Tokenizer) -> tuple[NDArray[np.object_], NDArray[np.int64]]:
+def _table(tokenizer: Tokenizer) -> _Table:
     if (table := _tables.get(tokenizer.digest)) is None:
         spelled = tokenizer.spellings()
-        table = np.array(spelled, object), np.fromiter(map(len, spelled), np.int64)
+        lengths = np.fromiter(map(len, spelled), np.int64)
+        table = np.array(spelled, object), lengths, tokenizer.adds_no_bytes()
         if len(_tables) >= _KEPT_TABLES:
             _tables.clear()
         _tables[tokenizer.digest] = table
