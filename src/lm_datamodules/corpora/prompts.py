@@ -25,7 +25,8 @@ from ..split_names import match_splits
 from ..store import Recipe, TokenStore, prepare_store
 from ..store.labelled import Labelled
 from ..store.prompt_spool import CONVERSATIONS, Spool
-from ..store.prompt_store import CUT, EMPTY, PredictionEncoder, PromptEncoder, as_released
+from ..store.prompt_store import as_released
+from .prompt_encoders import CUT, EMPTY, PredictionEncoder, PromptEncoder
 
 
 @generated_init()

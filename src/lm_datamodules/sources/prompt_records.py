@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..chat import is_conversation
 from ..errors import UserError
 from ..storage.urls import is_url, without_secrets
 from .base import Block, CutPoints, Part, Place, Records, Source, checked, in_blocks
@@ -143,20 +142,26 @@ def load_records(
 def _conversation_in(row: Any, columns: Sequence[str]) -> dict[str, Any] | None:
     """As a record that `parse_conversation` takes."""
     if isinstance(row, list | tuple):
-        if is_conversation(row):
+        if _is_turns(row):
             return {"messages": row}
         row = _as_dict(row, columns) if len(row) <= 2 else None
     if not isinstance(row, Mapping):
         return None
     if (prompt := row.get(columns[0])) is None:
-        return dict(row) if is_conversation(row) else None
-    if not isinstance(prompt, list | tuple) or not is_conversation(prompt):
+        names = "messages", "conversations", "conversation"
+        return dict(row) if any(_is_turns(row.get(name)) for name in names) else None
+    if not _is_turns(prompt):
         return None
     target = row.get(columns[1], row.get("completion")) if len(columns) > 1 else None
     if target is not None and not isinstance(target, list | tuple):
         target = [{"role": "assistant", "content": str(target)}]
     rest = {name: row[name] for name in ("system", "tools", "chat_template_kwargs") if name in row}
     return {"messages": [*prompt, *(target or [])], **rest}
+
+
+def _is_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and ("role" in first or "from" in first)
 
 
 def texts_in(record: Mapping[str, Any], columns: Sequence[str], place: Place) -> tuple[str, ...]:
