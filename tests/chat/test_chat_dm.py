@@ -4,8 +4,9 @@ import json
 import os
 import random
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import islice
+from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,11 @@ def test_every_kind_of_input_gives_the_same_rows(tmp_path):
     assert (len(keyed.train_dataset), len(keyed.val_dataset)) == (36, 4)
 
 
+def test_a_url(s3):
+    url = s3.put(Path(write("chats.jsonl", CHATS)), "chats.jsonl")
+    assert conversations(data_of(url).train_dataset) == EXPECTED
+
+
 def test_a_hub_name_with_a_transform(hub):
     def as_chat(record):
         return chat("Tell", record["text"][:9].strip() or "-")
@@ -150,6 +156,8 @@ def test_splits_share_out_whole_conversations(split_by):
 def test_mistakes_are_named():
     with pytest.raises(UserError, match=r"bad\.jsonl, line 2"):
         data_of(write("bad.jsonl", [CHATS[0], {"what": 1}])).setup()
+    with pytest.raises(UserError, match="no train conversation in path"):
+        data_of([]).setup()
     with pytest.raises(UserError, match="no such file"):
         data_of("chats.jsonl").setup()
     with pytest.raises(UserError, match="40 dropped as too long.*seq_len"):
@@ -267,7 +275,7 @@ def test_stages_weigh_a_step_by_its_labels():
     for step in steps:
         labels = torch.cat([batch["labels"][:, 1:] for batch in step]).ravel().tolist()
         assert set(labels) == {-100, ord("a"), END}
-        assert {int(batch["num_items_in_batch"]) for batch in step} == {targets(labels)}
+        assert {batch["num_items_in_batch"] for batch in step} == {targets(labels) / len(step)}
 
 
 def test_a_fit_resumes_on_the_data_or_its_export():
@@ -290,7 +298,11 @@ def test_a_fit_resumes_on_the_data_or_its_export():
 @pytest.mark.parametrize("is_cached", [False, True], ids=["direct", "copied"])
 def test_an_executor_an_export_and_verify(is_cached, cache, capsys):
     data = data_of([write(f"{n}.jsonl", CHATS[n : n + 20]) for n in (0, 20)])
-    with ThreadPoolExecutor(2) as executor:
+    with (
+        ThreadPoolExecutor(2)
+        if is_cached
+        else ProcessPoolExecutor(1, get_context("spawn")) as executor
+    ):
         if is_cached:
             data.prepare_data(executor)
         data.export("export", executor=executor)
@@ -303,7 +315,7 @@ def test_an_executor_an_export_and_verify(is_cached, cache, capsys):
     content = bytearray(shard.read_bytes())
     content[-40] ^= 1
     shard.write_bytes(content)
-    assert "damaged" in refusal(capsys, "verify", "export")
+    assert "1 file failed" in refusal(capsys, "verify", "export")
     with pytest.raises(UserError, match="no place for the loss mask"):
         data.export("other", format="nanogpt")
 

@@ -169,9 +169,12 @@ class TokenizedCorpus:
         if not len(store) and (
             split == "train" or (portion.is_whole and not self.corpus._is_split)
         ):
+            what, arguments = "text", "text_column= and split= are"
+            if self.corpus._is_chat:
+                what, arguments = "conversation", "split= is"
             raise UserError(
-                f"There is no {split} text in {store.label}. Check that it is not empty, and that "
-                "text_column= and split= are right."
+                f"There is no {split} {what} in {store.label}. Check that it is not empty, and "
+                f"that {arguments} right."
             )
         return store
 
