@@ -194,10 +194,13 @@ def test_stock_templates_and_real_files(shared):
     expected = json.loads((shared / "chat/expected.json").read_bytes())
     original = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = load_tokenizer(original)
-    encoder = ChatEncoder(ChatTemplate.of(tokenizer, None, None), "assistant", 8192)
+    encoder = ChatEncoder(ChatTemplate.of(tokenizer, None, None), "assistant", 10**6)
     for file in (shared / "chat/files").iterdir():
         parsed = [*map(parse_conversation, json.loads(file.read_bytes()))]
-        assert all(example.is_target.any() for example in encoder.encode(parsed, tokenizer))
+        for one, example in zip(parsed, encoder.encode(parsed, tokenizer), strict=True):
+            assert example.note is None
+            if not one.calls_as_text:
+                assert example.ids.tolist() == original.apply_chat_template(one.messages).input_ids
 
     controls = {token for one in expected["templates"].values() for token in one["control_tokens"]}
     original.add_tokens(sorted(controls), special_tokens=True)

@@ -154,14 +154,15 @@ def _message(turn: Any, at: int, muted: set[int], calls_as_text: dict[int, str])
         muted.add(at)
     if _ROLES[name] == "tool" and isinstance(content, dict | list) and not _is_parts(content):
         content = json.dumps(_plain(content), ensure_ascii=False)
-    message = {"role": _ROLES[name], "content": "" if content is None else _text(content)}
+    message: Message = {"role": _ROLES[name], "content": "" if content is None else _text(content)}
     if any(reasoning := [rest.pop(key, None) for key in _REASONING]):
         message["reasoning_content"] = message["thinking"] = _text(next(filter(None, reasoning)))
     if calls and (calls := _from_json(calls, f"the tool call of turn {at + 1}", list | dict)):
         if message["role"] != "assistant":
             raise bad_record(f"turn {at + 1} has tool calls but is no assistant's", _TRANSFORM)
         message["tool_calls"] = [*map(_call, calls if isinstance(calls, list) else [calls])]
-    return message | _plain(rest)
+    message.update(_plain(rest))
+    return message
 
 
 def _call(call: Any) -> Message:
