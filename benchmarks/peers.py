@@ -30,9 +30,9 @@ def peer_python(folder: Path) -> str:
 def _install_steps() -> list[list[str]]:
     return [
         # Their own pins would pull in another torch, NumPy and Transformers.
-        ["--no-deps", "litdata==0.2.76", "mosaicml-streaming==0.13.0"],
+        ["--no-deps", "litdata==0.2.76", "mosaicml-streaming==0.13.0", "trl==1.20.0"],
         [
-            *("--no-warn-conflicts", "datasets", "datatrove==0.10.1", "orjson"),
+            *("--no-warn-conflicts", "accelerate", "datasets", "datatrove==0.10.1", "orjson"),
             *("boto3", "tifffile", "obstore", "requests"),
             *("Brotli", "catalogue", "pillow", "python-snappy", "zstd"),
         ],

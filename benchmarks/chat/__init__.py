@@ -1,0 +1,1 @@
+"""Preparing conversations, against TRL."""
