@@ -24,6 +24,8 @@ def match_splits(
         for ours, names in NAMES.items()
         if (found := [name for name in names if name in theirs])
     }
+    # As in UltraChat, whose other splits are for later stages.
+    kept = kept or {ours: name for ours in ("train", "test") if (name := f"{ours}_sft") in theirs}
     unused = ", ".join(f'"{name}"' for name in theirs if name not in kept.values())
     if not kept:
         raise UserError(

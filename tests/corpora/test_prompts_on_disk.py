@@ -157,3 +157,10 @@ def test_an_unanswered_conversation_predicts_but_does_not_train(tmp_path):
         data.setup("fit")
     with pytest.raises(UserError, match="no chat template"):
         PromptDM(path, tokenizer="byte").predict_dataloader()
+
+
+def test_splits_that_are_named_for_fine_tuning():
+    given = {name: [(name, "!")] for name in ("train_sft", "test_sft", "train_gen")}
+    data = PromptDM(given, tokenizer="byte", add_eos=False)
+    rows = (data.train_dataset[0], data.val_dataset[0])
+    assert [data.decode(row["input_ids"]) for row in rows] == ["train_sft!", "test_sft!"]

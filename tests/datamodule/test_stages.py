@@ -12,7 +12,7 @@ from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from lm_datamodules import MixtureDM, Stage
+from lm_datamodules import BestFit, MixtureDM, PromptDM, Stage
 
 from support import quiet_trainer
 from support.training import Recorder, inputs_of, numbered_data, write_numbered
@@ -165,3 +165,10 @@ def test_mistakes(make):
     ]:
         with pytest.raises(ValueError, match=message):
             wrong()
+
+
+def test_cutting_rows_with_a_mask_is_pointed_out():
+    options = {"tokenizer": "byte", "seq_len": 8, "split": (1, 0), "chunking": BestFit()}
+    data = PromptDM([("Q: a?", " b")], stages=[Stage(8, 8, 4)], token_weighted=True, **options)
+    with pytest.warns(UserWarning, match="Stage 0 cuts rows with a loss mask"):
+        next(data.iter_steps())

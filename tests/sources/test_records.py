@@ -19,7 +19,7 @@ from lm_datamodules.errors import UserError
 from lm_datamodules.sources import files
 from lm_datamodules.sources.formats import TextOptions
 from lm_datamodules.sources.hf_datasets import source_of
-from lm_datamodules.sources.prompt_records import load_records
+from lm_datamodules.sources.prompt_records import PromptRecords
 from lm_datamodules.sources.transform import Transform, Transformed
 
 ROWS = [{"title": f"t{n}", "n": str(n)} for n in range(100)]
@@ -74,7 +74,9 @@ def test_prompts_are_transformed_and_dropped():
     said, arguments = [], ("data", ["prompt", "target"], "utf-8", None)
     source_named("a.csv")
     last = Transform(lambda row: (row["title"], row["n"]) if row["n"] == "99" else None)
-    assert load_records("a.csv", *arguments, said.append, last) == [("t99", "99")]
+    given = PromptRecords("a.csv", *arguments, last)
+    assert [record for record, _ in given.checked()] == [None] * 99 + [("t99", "99")]
+    given.report(1, 99, said.append)
     assert "dropped 99" in said[0]
 
 

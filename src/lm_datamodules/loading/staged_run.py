@@ -178,6 +178,13 @@ class StagedRun(BaseRun):
                         f"{'PerDocument()' if dataset.is_ragged else source.chunking} cannot "
                         "be cut into shorter ones. Use Packed() or BestFit(), or one seq_len."
                     )
+                if leg.seq_len < self._row and source.store.has_loss_mask:
+                    warnings.warn(
+                        f"Stage {leg.stage} cuts rows with a loss mask into pieces of "
+                        f"{leg.seq_len} tokens, so an answer may lose its question, and a piece "
+                        "may have no label. Give such data a weight only in stages of full length.",
+                        stacklevel=1,
+                    )
         for name, (_, passes) in self.rows_by_source(self.total_steps).items():
             if (most := self.course.max_passes.get(name)) is not None and passes > most:
                 whose = f'source "{name}"' if name else "the training text"

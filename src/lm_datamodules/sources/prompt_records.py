@@ -122,23 +122,6 @@ class PromptRecords(Source, Part):
         )
 
 
-def load_records(
-    data: Any,
-    argument: str,
-    columns: Sequence[str],
-    encoding: str,
-    quoting: bool | None,
-    say: Callable[[str], None],
-    transform: Transform | None = None,
-) -> list[Record]:
-    """All of them, in memory."""
-    given = PromptRecords(data, argument, columns, encoding, quoting, transform)
-    results = [record for record, _ in given.checked()]
-    kept = [record for record in results if record]
-    given.report(len(kept), len(results) - len(kept), say)
-    return kept
-
-
 def _conversation_in(row: Any, columns: Sequence[str]) -> dict[str, Any] | None:
     """As a record that `parse_conversation` takes."""
     if isinstance(row, list | tuple):
