@@ -42,9 +42,20 @@ def _memory(contender: Any, *arguments: Any) -> dict[str, Any]:
 
 
 def _fill(contender: Any, *arguments: Any) -> dict[str, Any]:
-    rows = contender.prepare(*arguments, packed=True)
-    tokens = sum(int(rows[index]["attention_mask"].sum()) for index in range(len(rows)))
-    return {"rows": len(rows), "tokens": tokens}
+    # Packed rows have no attention mask, so the tokens are counted a conversation at a time.
+    alone, packed = contender.prepare(*arguments), contender.prepare(*arguments, packed=True)
+    tokens = labels = 0
+    for index in range(len(alone)):
+        row = alone[index]
+        tokens += int(row["attention_mask"].numpy().sum())
+        labels += _labels_in(row)
+    if labels != sum(_labels_in(packed[index]) for index in range(len(packed))):
+        sys.exit("Packing changed the number of labels.")
+    return {"rows": len(packed), "tokens": tokens}
+
+
+def _labels_in(row: Any) -> int:
+    return int((row["labels"].numpy() >= 0).sum())
 
 
 _MEASURES = {"time": _time, "memory": _memory, "fill": _fill}
