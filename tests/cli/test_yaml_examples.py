@@ -30,7 +30,8 @@ def assert_starts_untrained(vocab_size):
 
 
 def test_every_example_has_a_test():
-    assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.yaml"))
+    names = {path.stem for path in EXAMPLES.glob("*.yaml")} - {"chat"}  # in tests/chat
+    assert all(f"test_{name}" in globals() for name in names)
 
 
 def test_wikitext(hub, shared):

@@ -6,7 +6,7 @@ from functools import partial
 
 from ..errors import UserError
 from .base import Block, CutPoints, Part, Place, Records, Source, checked, in_blocks
-from .formats.columns import listed
+from .formats.columns import listed, without_nulls
 
 
 @dataclass
@@ -42,7 +42,11 @@ class IterableSource(Source, Part):
         rows = self.documents()
         for row, place in self._placed(rows.rows(None) if isinstance(rows, Columns) else rows):
             if isinstance(row, Mapping):
-                yield dict(row), place
+                fills_in = isinstance(rows, Columns)
+                yield (
+                    {k: without_nulls(v) for k, v in row.items()} if fills_in else dict(row),
+                    place,
+                )
             elif (text := _text(row, place)).strip():
                 yield {"text": text}, place
 

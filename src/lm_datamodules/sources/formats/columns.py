@@ -94,13 +94,26 @@ def texts_of(array: pa.Array, column: str, place: str) -> list[str]:
     return [text or "" for text in values_of(array, column, place)]
 
 
+class _Struct(dict[str, Any]):
+    def __missing__(self, key: str) -> None:
+        return None
+
+
+def without_nulls(value: Any) -> Any:
+    """A table gives each nested object the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return _Struct({key: without_nulls(one) for key, one in value.items() if one is not None})
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def values_of(array: pa.Array, column: str, place: str) -> list[Any]:
     if array.nbytes > MAX_RECORD_BYTES and _value_type(array.type) in _TEXT_TYPES:
         longest = pc.max(pc.binary_length(array.cast(pa.large_string()))).as_py()
         if (longest or 0) > MAX_RECORD_BYTES:
             raise UserError(printable(f"{place}: {row_too_long(column)}"))
     try:
-        return list(array.to_pylist())
+        values = list(array.to_pylist())
+        return list(map(without_nulls, values)) if pa.types.is_nested(array.type) else values
     except UnicodeError:
         raise UserError(
             printable(f'{place}: "{column}" holds bytes that are not UTF-8. Write it again.')

@@ -22,5 +22,8 @@ def text_of(file: TextFile, record: object, line: int) -> str:
 
 def as_record(value: object, place: Place) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise UserError(f'{place()}: not a JSON object. Write each record as {{"text": "..."}}.')
+        raise UserError(
+            f'{place()}: not a JSON object. Write each record as {{"text": "..."}}, or a '
+            'conversation as {"messages": [...]}.'
+        )
     return value
