@@ -49,6 +49,12 @@ class ChatTemplate:
         tokens = tokenizer.special_tokens or {
             name: tokenizer.decode([id_]) for name, id_ in ids.items() if id_ is not None
         }
+        for name in () if tokenizer.special_tokens else tokens:
+            if name in source and tokenizer.encode(tokens[name]) != [ids[name]]:
+                raise UserError(
+                    f"The chat template writes {name}, which {tokenizer.name} would spell out in "
+                    f"pieces. Name a token that it can read with {name}=."
+                )
         variables = {**tokens, **_variables(template_kwargs)}
         template = cls(source, with_tools, variables)
         template._finder(Conversation([]))  # A mistake shows now, and not at the first record.

@@ -13,7 +13,7 @@ import xxhash
 
 from .base import Block, CutPoints, Part, Records, Source, rows_per_block
 from .files import MAX_TASKS, TASK_BYTES
-from .formats.columns import check_is_text, fields_of, find_column, texts_of
+from .formats.columns import check_is_text, fields_of, find_column, texts_of, without_nulls
 from .iterables import Columns, IterableSource
 from .paths import file_identity
 
@@ -118,7 +118,7 @@ class _Rows(Part):
         for start, columns in self._batches(self.dataset):
             for number, values in enumerate(zip(*columns.values(), strict=True), start):
                 place = partial("{}, row {}".format, self.label, number)
-                yield dict(zip(columns, values, strict=True)), place
+                yield dict(zip(columns, map(without_nulls, values), strict=True)), place
 
     def _batches(self, dataset: Any) -> Iterator[tuple[int, Any]]:
         size = rows_per_block(len(self.span), self.text_bytes)
