@@ -12,12 +12,13 @@ import torch
 from ..corpus.hub import HubCorpus
 from ..errors import UserError, check_choice, whole_number
 from ..sources.base import Source
+from ..sources.paths import PathsLike
 from ..tokenization import TokenizerLike
 from .slices.gptq import C4_TRAIN, DrawnFromRows, DrawnFromStream
 from .slices.loading import load_windows
 from .slices.spec import relocated
 from .slices.stream import Stream
-from .slices.texts import WIKITEXT_TEST, Opened, Text, open_text, rewritten
+from .slices.texts import WIKITEXT_TEST, Opened, Text, open_files, open_text, rewritten
 
 _DRAWN_DOCUMENTS = 500
 # Each source's text, and its own number of windows.
@@ -35,6 +36,9 @@ def calibration_samples(
     seq_len: int | None = None,
     seed: int = 0,
     *,
+    path: PathsLike | None = None,
+    text_column: str = "text",
+    quoting: bool | None = None,
     repo: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
@@ -48,13 +52,21 @@ def calibration_samples(
         n: How many windows. None is 50 for "redpajama", else 128.
         seq_len: The window length. None is 2048.
         seed: Decides the draws.
+        path: Your own files, to draw from in the source's way in place of its text.
+        text_column: With `path`, the field or column that holds a document's text.
+        quoting: With `path`, False if quotes in CSV and TSV files are ordinary text.
         repo: Another repository with the source's layout, or a folder that holds a copy.
         revision: A branch, tag or commit. By default, the latest.
         cache_dir: Where tokens are kept. None is `$LM_DATAMODULES_CACHE`, else the user's cache.
     """
     check_choice("source", source, _SOURCES)
     usual_text, usual_count = _SOURCES[source]
-    text = relocated(usual_text, repo, revision)
+    if path is None:
+        text = relocated(usual_text, repo, revision)
+    elif repo or revision:
+        raise UserError("repo= and revision= are for the standard text. Pass them or path=.")
+    else:
+        text = partial(open_files, path, text_column, quoting)
     count = usual_count if n is None else whole_number("n", n)
     if (seed := whole_number("seed", seed, minimum=0)) >= 2**32:
         raise UserError(f"seed={seed} is too large. Pass one below 2**32.")

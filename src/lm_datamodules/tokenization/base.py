@@ -79,6 +79,19 @@ class Tokenizer(ABC):
         """Whether tokens are sure to spell a text, if their spellings are as long as it is."""
         return False
 
+    def spells(self, ids: NDArray[np.int64]) -> bool:
+        """Whether these tokens' spellings are their text, but for NFC and a space before it."""
+        return False
+
+    def adds_a_space(self) -> bool:
+        """Whether it puts a space before a text, as SentencePiece does."""
+        return False
+
+    def marker_ids(self) -> list[int]:
+        """The special tokens that stand for no text, so not the unknown token."""
+        ids = (self.bos_id, self.eos_id, *self.prefix, *self.suffix)
+        return [id_ for id_ in ids if id_ is not None]
+
     def character_offsets(self, texts: list[str]) -> list[list[tuple[int, int]]] | None:
         """Where each token starts and ends, if the tokenizer can tell."""
         return None

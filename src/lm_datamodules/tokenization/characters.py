@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..cache import digest_of
 from ..errors import UserError
@@ -27,6 +28,12 @@ class _AlphabetTokenizer(Tokenizer):
             return self._symbols
         ids = self.encode(token)
         return ids[0] if len(ids) == 1 else None
+
+    def adds_no_bytes(self) -> bool:
+        return True
+
+    def spells(self, ids: NDArray[np.int64]) -> bool:
+        return True
 
     @property
     def cut_points(self) -> re.Pattern[str]:

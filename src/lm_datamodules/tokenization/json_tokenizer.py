@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import tokenizers
 import xxhash
+from numpy.typing import NDArray
 
 from ..errors import UserError
 from .base import Cut, Encoded, Resumed, Tokenizer
@@ -104,6 +105,25 @@ class JsonTokenizer(Tokenizer):
             )
         )
 
+    def spells(self, ids: NDArray[np.int64]) -> bool:
+        engine = self._engine
+        return engine.keeps_text and not (ids == engine.unknown_id).any()
+
+    def adds_a_space(self) -> bool:
+        return any(
+            step["type"] == "Prepend"
+            or step.get("add_prefix_space")
+            or step.get("prepend_scheme", "never") != "never"
+            for step in self._engine.steps
+        )
+
+    def marker_ids(self) -> list[int]:
+        engine = self._engine
+        added = engine.reference.get_added_tokens_decoder().items()
+        return [id_ for id_, token in added if token.special and id_ != engine.unknown_id] + (
+            super().marker_ids()
+        )
+
     def character_offsets(self, texts: list[str]) -> list[list[tuple[int, int]]]:
         encodings = self._engine.reference.encode_batch(texts, add_special_tokens=False)
         return [encoding.offsets for encoding in encodings]
@@ -162,6 +182,29 @@ class _Engine:
     def probed_cuts(self) -> ProbedCuts:
         return ProbedCuts(self.reference, self.parts())
 
+    @cached_property
+    def steps(self) -> list[dict[str, Any]]:
+        """The normalizers and pre-tokenizers, out of their sequences."""
+        part = self.parts()
+        return [*_flattened(part("normalizer")), *_flattened(part("pre_tokenizer"))]
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        model = self.parts()("model")
+        name = model.get("unk_token")
+        id_: int | None = self.reference.token_to_id(name) if name else model.get("unk_id")
+        return id_
+
+    @cached_property
+    def keeps_text(self) -> bool:
+        """Whether nothing is dropped or rewritten on the way to tokens, NFC apart."""
+        model = self.parts()("model")
+        return (
+            model.get("type") in ("BPE", "Unigram")
+            and not any(map(model.get, ("continuing_subword_prefix", "end_of_word_suffix")))
+            and all(map(_keeps_text, self.steps))
+        )
+
     def parts(self) -> Callable[[str], Any]:
         parts = msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
         return lambda part: msgspec.json.decode(parts[part])
@@ -178,6 +221,22 @@ class _Engine:
             return self.encode_slowly(texts)
         half = len(texts) // 2
         return self.encode_with(fast, texts[:half]).then(self.encode_with(fast, texts[half:]))
+
+
+def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if step is None or step["type"] != "Sequence":
+        return [step] if step else []
+    inner = step.get("normalizers") or step.get("pretokenizers") or []
+    return [one for each in inner for one in _flattened(each)]
+
+
+def _keeps_text(step: dict[str, Any]) -> bool:
+    if step["type"] == "Replace":
+        return (step["pattern"], step["content"]) == ({"String": " "}, "▁")
+    if step["type"] in ("Split", "Punctuation"):
+        # An inverted pattern removes what it does not match, and those in use match everything.
+        return bool(step.get("behavior") != "Removed" or step.get("invert"))
+    return step["type"] in ("NFC", "Prepend", "ByteLevel", "Metaspace", "Digits")
 
 
 _engine_for = lru_cache(maxsize=4)(_Engine)

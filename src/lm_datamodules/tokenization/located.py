@@ -23,7 +23,7 @@ class Located(NamedTuple):
 
 def encode_located(tokenizer: Tokenizer, texts: list[str]) -> list[Located | None]:
     """None for a text that the tokens do not spell, if the tokenizer has no offsets either."""
-    spellings, lengths, adds_no_bytes = _table(tokenizer)
+    spellings, lengths, adds_no_bytes = spelling_table(tokenizer)
     all_ids, offsets = tokenizer.encode_batch(texts)
     located: list[Located | None] = []
     rows = np.split(all_ids, offsets[1:-1]) if texts else []
@@ -46,7 +46,8 @@ def encode_located(tokenizer: Tokenizer, texts: list[str]) -> list[Located | Non
     return located
 
 
-def _table(tokenizer: Tokenizer) -> _Table:
+def spelling_table(tokenizer: Tokenizer) -> _Table:
+    """Each id's spelling, their lengths, and `adds_no_bytes()`."""
     if (table := _tables.get(tokenizer.digest)) is None:
         spelled = tokenizer.spellings()
         lengths = np.fromiter(map(len, spelled), np.int64)

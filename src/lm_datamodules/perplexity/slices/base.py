@@ -1,17 +1,20 @@
 """What every kind of slice has in common: tokens first, then windows."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ...errors import UserError, whole_number
 from ...reporting import counted
+from ...sources.base import Source
 from ...store import TokenStore
 from ...tokenization import Tokenizer
 from ..windows import Ints, Windows
+from .documents import Documents, Grouping, Piece
 from .texts import Origin, Text
 
 
@@ -33,6 +36,8 @@ class Prepared:
     origin: Origin
     # The UTF-8 bytes and the words of each document, where the protocol counts them.
     sizes: Ints | None = None
+    # The rows, not yet read. None for tokens that came ready made.
+    source: Source | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,9 @@ class Cut:
 
     windows: Windows
     bytes_and_words: tuple[int, int] | None = None
+    documents: Documents = field(default_factory=Documents)
+    # Whether each window lies in one document.
+    is_by_document: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ class Protocol(ABC):
 
     name: str
     text: Text
+    is_own: bool = field(default=False, kw_only=True)
+    grouping: Grouping | None = field(default=None, kw_only=True)
 
     usual_seq_len: ClassVar[int] = 2048
     # Whether `stride=` and `start_with_bos=` apply.
@@ -66,6 +76,13 @@ class Protocol(ABC):
 
     @abstractmethod
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut: ...
+
+    def documents(self, prepared: Prepared, pieces: Sequence[Piece], **how: Any) -> Documents:
+        """Groups are read now, so that a wrong column is found before any scoring."""
+        source = prepared.source
+        groups = list(self.grouping.values(source)) if self.grouping and source else None
+        how = {"source": source} | how
+        return Documents(pieces, is_own=self.is_own, groups=groups, **how)
 
 
 def window_length(seq_len: int | None) -> int | None:

@@ -14,6 +14,7 @@ from ...store import Recipe, prepare_store
 from ...tokenization import Tokenizer
 from ..windows import Windows
 from .base import Cut, Prepared, Protocol, Request, document_bounds, too_short, with_special_tokens
+from .documents import Piece
 from .stream import Stream
 from .texts import HubFile, open_text, rewritten
 
@@ -43,7 +44,8 @@ class DrawnFromStream(GptqStream):
             raise too_short(self.name, len(tokens), seq_len)
         draw = random.Random(self.seed).randint
         starts = [draw(0, len(tokens) - seq_len - 1) for _ in range(self.windows or 0)]
-        return Cut(Windows.at(tokens, np.array(starts), seq_len))
+        documents = self.placed(prepared, len(tokenizer.prefix), len(store))
+        return Cut(Windows.at(tokens, np.array(starts), seq_len), documents=documents)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class DrawnFromRows(Protocol):
                 f"{tokenizer.name} gives no tokens for some rows of {source.label}, so GPTQ's "
                 "draws cannot be repeated. Pass a tokenizer that covers the text."
             )
-        return Prepared(store, origin)
+        return Prepared(store, origin, source=source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
         seq_len, bounds = request.seq_len, document_bounds(prepared.store)
@@ -72,15 +74,18 @@ class DrawnFromRows(Protocol):
                 f"has {longest:,}. Pass a smaller seq_len."
             )
         draw = random.Random(self.seed).randint
-        drawn = []
-        for _ in range(min(self.windows, request.max_windows or self.windows)):
+        drawn, pieces, before = [], [], len(tokenizer.prefix)
+        for index in range(min(self.windows, request.max_windows or self.windows)):
             # GPTQ also accepts a row of exactly seq_len tokens, and then fails on it.
             while lengths[row := draw(0, len(lengths) - 1)] <= seq_len:
                 pass
             ids = prepared.store.read(int(bounds[row]), int(bounds[row + 1]))
             start = draw(0, int(lengths[row]) - seq_len - 1)
             drawn.append(with_special_tokens(ids, tokenizer)[start : start + seq_len])
-        return Cut(Windows.disjoint(np.concatenate(drawn), seq_len))
+            own = max(start - before, 0), min(start + seq_len - before, len(ids))
+            pieces.append(Piece(index * seq_len, row, max(before - start, 0), *own))
+        windows = Windows.disjoint(np.concatenate(drawn), seq_len)
+        return Cut(windows, documents=self.documents(prepared, pieces), is_by_document=True)
 
 
 def _every_row(source: Source) -> Iterator[str]:

@@ -15,6 +15,7 @@ from ...store import Recipe, prepare_store
 from ...tokenization import Tokenizer, load_tokenizer
 from ..windows import Ints, Windows
 from .base import Cut, Prepared, Protocol, Request, document_bounds, with_special_tokens
+from .documents import Piece
 from .texts import WIKITEXT_TEST, open_text, rewritten
 
 PAGES = replace(WIKITEXT_TEST, repo="EleutherAI/wikitext_document_level", text_column="page")
@@ -49,7 +50,7 @@ class Harness(Protocol):
     def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
         source, origin = open_text(self.text, cache)
         store = prepare_store(Recipe(rewritten(source, _detokenized, _EDITS), tokenizer), cache)
-        return Prepared(store, origin, _bytes_and_words(source, cache))
+        return Prepared(store, origin, _bytes_and_words(source, cache), source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
         context = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
@@ -60,7 +61,9 @@ class Harness(Protocol):
             )
         seq_len, pages, spans, first = request.seq_len, [], [], 0
         bounds = document_bounds(prepared.store).tolist()
-        for start, stop in list(pairwise(bounds))[: request.max_windows]:
+        pieces = []
+        for page, (start, stop) in enumerate(list(pairwise(bounds))[: request.max_windows]):
+            pieces.append(Piece(first, page, 1 + len(tokenizer.prefix), 0, stop - start))
             ids = with_special_tokens(prepared.store.read(start, stop), tokenizer)
             pages.append(np.insert(ids, 0, context))
             for done in range(0, len(ids), seq_len):
@@ -69,11 +72,17 @@ class Harness(Protocol):
                 begin = max(last - seq_len, 0)
                 spans.append((first + begin, first + last + 1, done + 1 - begin))
             first += len(ids) + 1
-        assert prepared.sizes is not None
+        assert prepared.sizes is not None and prepared.source is not None
         size, words = prepared.sizes[: len(pages)].sum(0).tolist()
         starts, stops, scored_from = np.array(spans).T
         windows = Windows(np.concatenate(pages), starts, stops, scored_from, seq_len)
-        return Cut(windows, (size, words))
+        documents = self.documents(prepared, pieces, source=rewritten(prepared.source, _kept, None))
+        return Cut(windows, (size, words), documents, is_by_document=True)
+
+
+def _kept(source: Source) -> Iterator[str]:
+    """The pages that the store holds."""
+    return filter(str.strip, _detokenized(source))
 
 
 def _detokenized(source: Source) -> Iterator[str]:

@@ -39,9 +39,10 @@ def load_windows(
     cache_dir: str | os.PathLike[str] | None,
 ) -> torch.Tensor:
     if protocol.not_a_tensor:
+        given = "Slice(...)" if protocol.is_own else f'"{protocol.name}"'
         raise UserError(
             f'A tensor of ids cannot express "{protocol.name}": {protocol.not_a_tensor}. Score it '
-            f'with evaluate_perplexity(model, tokenizer, "{protocol.name}").'
+            f"with evaluate_perplexity(model, tokenizer, {given})."
         )
     request = Request(window_length(seq_len) or protocol.default_seq_len(None))
     loaded = load_tokenizer(tokenizer)

@@ -10,6 +10,7 @@ from ...corpus.hub import HubCorpus
 from ...errors import UserError, check_choice
 from ...sources.paths import PathsLike
 from .base import Protocol
+from .documents import Grouping
 from .named import SLICES
 from .split import SplitStream
 from .stream import Stream
@@ -30,6 +31,8 @@ class Slice:
         path: A file, a folder, a glob or a list of them, in any format that `TextFilesDM` reads.
         text_column: With `path`, the field or column that holds a document's text.
         quoting: With `path`, False if quotes in CSV and TSV files are ordinary text.
+        protocol: With `text` or `path`, a named slice whose way of joining and cutting to follow.
+        group_by: With `path`, the field or column by which `by_group` sums the documents.
         split: "train", "val" or "test" of `data`.
         data: A DataModule. In `PerplexityCallback`, None is the Trainer's own.
         repo: For a named slice, another repository with its layout, or a folder with a copy.
@@ -42,6 +45,8 @@ class Slice:
     path: PathsLike | None = None
     text_column: str = "text"
     quoting: bool | None = None
+    protocol: str | None = None
+    group_by: str | None = None
     split: str | None = None
     data: Any = None
     repo: str | os.PathLike[str] | None = None
@@ -59,12 +64,24 @@ class Slice:
                 "list of strings, or path= for a file."
             )
         given = [key for key in ("text", "path", "split") if getattr(self, key) is not None]
+        if self.protocol is not None:
+            check_choice("protocol", self.protocol, SLICES)
+            if self.text is None and self.path is None:
+                raise UserError(
+                    f'Slice "{self.name}": protocol= is for your own text. Pass path= or text=.'
+                )
+        if self.group_by is not None and (self.path is None or not isinstance(self.group_by, str)):
+            raise UserError(
+                f'Slice "{self.name}": group_by={self.group_by!r} must name a column of the files '
+                "in path=. Pass both."
+            )
         if not given:
             check_choice("slice", self.name, SLICES)
         elif self.name in SLICES:
             raise UserError(
                 f'"{self.name}" is a standard slice, so it takes no {given[0]}=. Give your slice '
-                "another name, or pass repo= to read a copy of the standard one."
+                f'another name and protocol="{self.name}", or pass repo= to read a copy of the '
+                "standard one."
             )
         elif len(given) > 1 or self.repo or self.revision:
             raise UserError(
@@ -78,15 +95,20 @@ class Slice:
             return replace(named, text=relocated(named.text, self.repo, self.revision))
         if self.path is not None:
             files = partial(open_files, self.path, self.text_column, self.quoting)
-            return Stream(self.name, files, special_tokens=True)
+            return self._on_own(files)
         if self.text is not None:
             documents = (self.text,) if isinstance(self.text, str) else tuple(self.text)
-            return Stream(self.name, partial(open_given, documents), special_tokens=True)
+            return self._on_own(partial(open_given, documents))
         if (data := trainers_data if self.data is None else self.data) is None:
             raise UserError(
                 f'Slice "{self.name}" is a split, but there is no DataModule. Pass data= one.'
             )
         return SplitStream(self.name, data=data, split=str(self.split))
+
+    def _on_own(self, text: Text) -> Protocol:
+        usual = SLICES[self.protocol] if self.protocol else Stream("", text, special_tokens=True)
+        grouping = None if self.group_by is None else Grouping(self.group_by, self.text_column)
+        return replace(usual, name=self.name, text=text, is_own=True, grouping=grouping)
 
 
 SliceLike: TypeAlias = str | Slice | Mapping[str, Any]

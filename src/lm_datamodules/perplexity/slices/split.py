@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ...errors import UserError
 from ...loading.dataset import ChunkedDataset
 from ...tokenization import Tokenizer
 from .base import Prepared
+from .documents import Documents, Piece
 from .stream import Stream
 from .texts import Origin, Text, open_given
 
@@ -38,3 +40,8 @@ class SplitStream(Stream):
                 f"{tokenizer.name}. Give both the model's tokenizer."
             )
         return Prepared(dataset.store, Origin(f"{kind} {self.split}: {dataset.store.label}"))
+
+    def placed(self, prepared: Prepared, lead: int, count: int) -> Documents:
+        ends = (int(end) for shard in prepared.store.document_ends() for end in shard)
+        bounds = pairwise([0, *takewhile(count.__gt__, ends), count])
+        return Documents([Piece(lead + a, row, 0, 0, b - a) for row, (a, b) in enumerate(bounds)])

@@ -12,6 +12,7 @@ from ...store import Recipe, prepare_store
 from ...tokenization import Tokenizer
 from ..windows import Windows
 from .base import Cut, Prepared, Protocol, Request, too_short, with_special_tokens
+from .documents import Documents, Piece
 from .texts import open_text
 
 
@@ -30,13 +31,14 @@ class Stream(Protocol):
     def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
         source, origin = open_text(self.text, cache)
         recipe = Recipe(Joined(source, self.separator, self.rows), tokenizer)
-        return Prepared(prepare_store(recipe, cache), origin)
+        return Prepared(prepare_store(recipe, cache), origin, source=source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
         seq_len, store = request.seq_len, prepared.store
         wanted = min(filter(None, (self.windows, request.max_windows)), default=None)
         limit = wanted and wanted * seq_len
         tokens = store.read(0, limit or len(store))
+        own = len(tokens)
         if self.special_tokens:
             tokens = with_special_tokens(tokens, tokenizer)[:limit]
         if request.stride is None:
@@ -53,4 +55,12 @@ class Stream(Protocol):
                 f"{seq_len:,} tokens, not {wanted:,}.",
                 logging.WARNING,
             )
-        return Cut(windows)
+        # BOS may have been put before the tokens.
+        lead = len(windows.tokens) - len(tokens) + self.special_tokens * len(tokenizer.prefix)
+        own = min(own, len(windows.tokens) - lead)
+        return Cut(windows, documents=self.placed(prepared, lead, own))
+
+    def placed(self, prepared: Prepared, lead: int, count: int) -> Documents:
+        """The documents, if the cut has `lead` markers and then the store's first `count` ids."""
+        pieces = [Piece(0, 0, lead, 0, count)]
+        return self.documents(prepared, pieces, separator=self.separator, limit=self.rows)
