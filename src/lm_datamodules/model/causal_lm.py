@@ -33,8 +33,8 @@ class CausalLM(LightningModule):
     It logs `train/loss`, `val/loss`, `val/perplexity`, `test/loss` and `test/perplexity`, each a
     mean over the tokens of all ranks. With several loaders it adds `val/<name>/loss` and so on.
 
-    A checkpoint holds the config of a Transformers model, so `load_from_checkpoint(path)` needs
-    nothing else. For any other module, pass `model=` again.
+    A checkpoint holds the config of a Transformers model and of its PEFT adapters, so
+    `load_from_checkpoint(path)` needs nothing else. For any other module, pass `model=` again.
 
     Args:
         model: A Hub name or a folder, for pretrained weights in fp32. A Transformers config, or a

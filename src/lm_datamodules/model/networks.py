@@ -20,6 +20,7 @@ from transformers import logging as transformers_logging
 from ..errors import UserError
 from ..forward.models import embedding_size, find_transformer
 from ..reporting import log
+from .adapters import add_adapters, split_adapters
 from .pretrained import load_pretrained
 
 
@@ -29,7 +30,11 @@ def build_network(model: object, vocab_size: int | None) -> nn.Module:
         # Half-precision weights would round AdamW's small updates away.
         network = load_pretrained(os.fspath(model), torch.float32)
     elif isinstance(model, Mapping):
-        network = _untrained(_config_from(dict(model), vocab_size))
+        settings = dict(model)
+        adapters = settings.pop("peft", None)
+        network = _untrained(_config_from(settings, vocab_size))
+        if adapters:
+            network = add_adapters(network, adapters)
     elif isinstance(model, PretrainedConfig):
         network = _untrained(_with_vocabulary(model, vocab_size))
     elif isinstance(model, nn.Module):
@@ -50,11 +55,13 @@ def build_network(model: object, vocab_size: int | None) -> nn.Module:
 
 def plain_config(network: Any) -> dict[str, Any] | None:
     """The dict from which `build_network` makes the same architecture, if there is one."""
+    network, adapters = split_adapters(network)
     if not isinstance(network, PreTrainedModel):
         return None
     if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(network.config), None) is not type(network):
         return None
-    return dict(json.loads(json.dumps(network.config.to_dict(), default=str)))
+    config = dict(json.loads(json.dumps(network.config.to_dict(), default=str)))
+    return config | {"peft": adapters} if adapters else config
 
 
 def _grow_embedding(network: nn.Module, vocab_size: int) -> None:
