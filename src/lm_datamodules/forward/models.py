@@ -32,6 +32,13 @@ def find_transformer(model: Model) -> Any:
     return min(found, key=lambda part: not part.can_generate(), default=None)
 
 
+def device_of(model: Model, fallback: torch.device) -> torch.device:
+    """Where the model's first weights are."""
+    weights = (weight for part in submodules(model) for weight in part.parameters(recurse=False))
+    # Weights that are offloaded to disk show as "meta".
+    return next((weight.device for weight in weights if not weight.is_meta), fallback)
+
+
 def context_length(model: Model) -> int | None:
     """The most positions that the model takes, if it says."""
     if (transformer := find_transformer(model)) is None:

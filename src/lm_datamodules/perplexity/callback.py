@@ -1,26 +1,42 @@
 """Perplexity during a Trainer's run."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from ..cache import cache_root
 from ..corpora.c4 import C4DM
 from ..corpora.mixture import MixtureDM
-from ..errors import UserError, whole_number
-from ..forward.models import LogitsFn, evaluating
+from ..errors import UserError, check_flags, whole_number
+from ..forward.models import LogitsFn, Model, evaluating, submodules
 from ..lightning_internals import call_in_strategy, patient_barrier
+from ..model.causal_lm import CausalLM
 from ..reporting import log
 from ..store import load_shared_tokenizer
 from ..tokenization import Tokenizer, TokenizerLike
-from .doubts import saved_at
 from .evaluation import Evaluation, Scoring
+from .provenance import Provenance, device_name, name_of, precision_of, saved_at
+from .reference import frozen, visiting
 from .result import PerplexityResults
-from .scorer import Share, model_losses
+from .scorer import LogitsOf, Share, compared_losses, model_logits, model_losses
 from .slices import DEFAULT_SLICES, SliceLike
+from .starting_weights import StartingWeights
+
+# With a reference, these fields are logged as `<prefix>/<slice>/<field>`.
+_COMPARED = (
+    "kl",
+    "kl_median",
+    "kl_p99",
+    "kl_max",
+    "top1_agreement",
+    "loss_difference",
+    "loss_difference_stderr",
+)
 
 
 class PerplexityCallback(Callback):
@@ -45,6 +61,14 @@ class PerplexityCallback(Callback):
         logits_fn: `logits_fn(lightning_module, input_ids)`, for a module whose forward needs more
             than the ids.
         cache_dir: None is the DataModule's, else the default cache.
+        reference: A frozen model to compare with, its Hub name or folder, or "start" for the
+            weights that training started from. This logs `<prefix>/<slice>/kl` and the like. It
+            is never in the optimizer or a checkpoint. `logits_fn` is used only for "start".
+        reference_tokenizer: The reference's tokenizer, to check that it gives the same ids. None
+            is the one saved with the reference, if there is one.
+        reference_device: Where a reference that is on the CPU goes while it is scored. None is
+            the Trainer's device.
+        check_overlap: Scan the training tokens for the slices first, and warn of what is found.
 
     Attributes:
         results: The latest result for each slice, by name.
@@ -64,6 +88,10 @@ class PerplexityCallback(Callback):
         tokenizer: TokenizerLike | None = None,
         logits_fn: LogitsFn | None = None,
         cache_dir: str | Path | None = None,
+        reference: str | Path | Model | None = None,
+        reference_tokenizer: TokenizerLike | None = None,
+        reference_device: str | None = None,
+        check_overlap: bool = False,
     ) -> None:
         self._evaluation = Evaluation(
             slices, seq_len, max_windows, batch_size, start_with_bos, stride
@@ -77,6 +105,21 @@ class PerplexityCallback(Callback):
         self._tokenizer = tokenizer
         self._logits_fn = logits_fn
         self._cache_dir = cache_dir
+        if not (reference is None or isinstance(reference, str | Path) or callable(reference)):
+            raise UserError(
+                f'reference={reference!r} is not valid. Pass a model, its name, or "start".'
+            )
+        self._start = StartingWeights() if reference == "start" else None
+        self._teacher = None if self._start else reference
+        if self._teacher is None and (reference_tokenizer, reference_device) != (None, None):
+            raise UserError(
+                "reference_tokenizer and reference_device are for a second model. Pass one as "
+                "reference=, or leave them out."
+            )
+        self._reference_tokenizer = reference_tokenizer
+        self._reference_device = torch.device(reference_device) if reference_device else None
+        self.check_overlap = check_overlap
+        check_flags(self, "check_overlap")
         self._scoring: Scoring | None = None
         self._step_before_batch = 0
         self.results = PerplexityResults()
@@ -87,6 +130,8 @@ class PerplexityCallback(Callback):
         if stage == "predict":
             return
         self._refuse_shared_keys(trainer)
+        if self._start:
+            self._start.before_loading(pl_module)
         datamodule = getattr(trainer, "datamodule", None)
         if stage == "fit" and trainer.is_global_zero and "c4" in self._keys and _has_c4(datamodule):
             log.warning(
@@ -97,10 +142,26 @@ class PerplexityCallback(Callback):
         with patient_barrier():
             if trainer.local_rank == 0:
                 self._prepare(datamodule)
+            if self.check_overlap and trainer.is_global_zero:
+                self._warn_of_overlap(datamodule)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Free the windows."""
         self._scoring = None
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Note a digest of the starting weights, if they are the reference."""
+        if self._start:
+            self._start.save(checkpoint)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Read that digest."""
+        if self._start:
+            self._start.load(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Refuse an unfit model before training. In `setup` it may not have been built yet."""
@@ -121,7 +182,7 @@ class PerplexityCallback(Callback):
         if trainer.global_step // interval > self._step_before_batch // interval:
             metrics = self._run(trainer, pl_module)
             # `log` would drop the values of a step that log_every_n_steps does not divide.
-            pl_module.log_dict(metrics, prog_bar=True, logger=False, on_step=True, on_epoch=False)
+            self._log(pl_module, metrics, logger=False, on_step=True, on_epoch=False)
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=trainer.global_step - 1)
 
@@ -154,6 +215,18 @@ class PerplexityCallback(Callback):
     def _prepare(self, datamodule: object) -> None:
         self._evaluation.prepare(*self._tokenizer_and_cache(datamodule), datamodule)
 
+    def _warn_of_overlap(self, datamodule: object) -> None:
+        from ..overlap import warn_of_overlap
+
+        warn_of_overlap(datamodule, self._evaluation.slices, *self._tokenizer_and_cache(datamodule))
+
+    def _loaded_teacher(self) -> Model | None:
+        if isinstance(self._teacher, str | Path):
+            # Loading may draw random numbers, which training would then miss.
+            with torch.random.fork_rng([]), torch.inference_mode(False):
+                self._teacher = CausalLM(self._teacher)
+        return self._teacher
+
     def _tokenizer_and_cache(self, datamodule: object) -> tuple[Tokenizer, Path]:
         # A DataModule of the user's own may have a `tokenizer`.
         if (tokenizer := self._tokenizer) is None:
@@ -170,35 +243,83 @@ class PerplexityCallback(Callback):
     def _ready(self, trainer: Trainer, pl_module: LightningModule) -> Scoring:
         if self._scoring is None:
             datamodule = getattr(trainer, "datamodule", None)
+            tokenizer, cache = self._tokenizer_and_cache(datamodule)
+            teacher, stated = self._loaded_teacher(), self._reference_tokenizer
+            if teacher is not None:
+                _refuse_shared_weights(teacher, pl_module)
+                model_logits(teacher, None)
+            if self._start:
+                self._start.settle(trainer, pl_module)
+            own = None if stated is None else load_shared_tokenizer(stated, cache)
             self._scoring = self._evaluation.scoring(
-                pl_module, *self._tokenizer_and_cache(datamodule), datamodule
+                pl_module, tokenizer, cache, datamodule, teacher, own
             )
         return self._scoring
 
     def _run(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, float]:
-        device, losses_of = trainer.strategy.root_device, model_losses(pl_module, self._logits_fn)
+        device, scoring = trainer.strategy.root_device, self._ready(trainer, pl_module)
+        teacher, losses_of = self._loaded_teacher(), model_losses(pl_module, self._logits_fn)
 
         def losses(inputs: Tensor, targets: Tensor) -> Tensor:
             with trainer.precision_plugin.forward_context():
                 return call_in_strategy(trainer, losses_of, inputs, targets)
 
+        with trainer.precision_plugin.forward_context():
+            precision = precision_of(pl_module, device)
+        name = "start" if self._start else None if teacher is None else name_of(teacher)
         # A model that is trained from scratch starts at chance. For any other, once is enough.
         is_trained = trainer.state.fn != "fit" or (not self.results and bool(saved_at(pl_module)))
-        with evaluating(pl_module, device):
-            self.results = self._ready(trainer, pl_module).run(
+        with evaluating(pl_module, device), ExitStack() as stack:
+            if reference_of := self._reference_logits(pl_module, device, stack):
+                losses_of = compared_losses(model_logits(pl_module, self._logits_fn), reference_of)
+            self.results = scoring.run(
                 losses,
                 device,
                 _share(trainer),
+                Provenance(name_of(pl_module), name, precision, device_name(device)),
                 max_batches=_dev_batches(trainer),
                 show_progress=trainer.is_global_zero and trainer.progress_bar_callback is not None,
                 is_trained=is_trained,
             )
-        return {self._keys[name]: result.perplexity for name, result in self.results.items()}
+        metrics = {self._keys[name]: result.perplexity for name, result in self.results.items()}
+        return metrics | {
+            f"{self._keys[name]}/{field}": value
+            for name, result in self.results.items()
+            for field in _COMPARED
+            if (value := getattr(result, field)) is not None
+        }
+
+    def _reference_logits(
+        self, pl_module: LightningModule, device: torch.device, stack: ExitStack
+    ) -> LogitsOf | None:
+        if self._start:
+            return self._start.logits(pl_module, self._logits_fn)
+        if (teacher := self._loaded_teacher()) is None:
+            return None
+        stack.enter_context(visiting(teacher, self._reference_device or device))
+        logits_of = stack.enter_context(frozen(teacher, None, device))
+        # A teacher keeps its own precision, whatever the Trainer's.
+        return cast(LogitsOf, torch.autocast(device.type, enabled=False)(logits_of))
+
+    def _log(self, pl_module: LightningModule, metrics: dict[str, float], **options: Any) -> None:
+        for key, value in metrics.items():
+            pl_module.log(key, value, prog_bar=key in self._keys.values(), **options)
 
     def _run_and_log(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # All ranks hold the same values. Lightning warns unless they are synced, and max is exact.
         metrics = self._run(trainer, pl_module)
-        pl_module.log_dict(metrics, prog_bar=True, sync_dist=True, reduce_fx="max")
+        self._log(pl_module, metrics, sync_dist=True, reduce_fx="max")
+
+
+def _refuse_shared_weights(teacher: Model, pl_module: LightningModule) -> None:
+    trained = {id(weight) for weight in pl_module.parameters() if weight.requires_grad}
+    if any(
+        id(w) in trained for part in submodules(teacher) for w in part.parameters(recurse=False)
+    ):
+        raise UserError(
+            "The reference shares weights with the model that is trained, so it would not stay "
+            'frozen. Pass a copy, or reference="start".'
+        )
 
 
 def _has_c4(data: object) -> bool:

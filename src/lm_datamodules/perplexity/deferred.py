@@ -33,6 +33,10 @@ _METADATA = {
 } | {Tensor.size, Tensor.dim, Tensor.is_floating_point, torch.is_floating_point}
 
 
+def tile_shape(device: torch.device) -> tuple[int, int]:
+    return _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
+
+
 @dataclass(frozen=True)
 class Projection:
     """A linear layer's operands, and the elementwise steps that follow it."""
@@ -53,7 +57,7 @@ class Projection:
 
     def losses(self, targets: Tensor) -> Tensor:
         """The loss of each target in `[rows, positions]`, and 0 where it is ignored."""
-        positions, ids = _CPU_TILE if self.hidden.is_cpu else _ACCELERATOR_TILE
+        positions, ids = tile_shape(self.hidden.device)
         losses = torch.zeros_like(targets, dtype=self._loss_dtype())
         # No tile spans two windows, so the batch size cannot change how sums are rounded.
         for hidden, wanted, row in zip(self.hidden, targets, losses, strict=True):

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
 
 from ..cache import cache_root
 from ..errors import UserError
-from ..forward.models import LogitsFn, Model, evaluating, submodules
+from ..forward.models import LogitsFn, Model, device_of, evaluating
 from ..reporting import log
 from ..tokenization import TokenizerLike, load_tokenizer
 from .evaluation import Evaluation
+from .provenance import Provenance, device_name, name_of, precision_of
+from .reference import frozen
 from .result import PerplexityResults
-from .scorer import Share, model_losses
+from .scorer import Share, compared_losses, model_logits, model_losses
 from .slices import DEFAULT_SLICES, SliceLike
 
 
@@ -29,6 +32,8 @@ def evaluate_perplexity(
     logits_fn: LogitsFn | None = None,
     device: str | torch.device | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    reference: Model | None = None,
+    reference_tokenizer: TokenizerLike | None = None,
 ) -> PerplexityResults:
     """Score a model in this process, and return a dict of results by slice.
 
@@ -48,18 +53,45 @@ def evaluate_perplexity(
         logits_fn: `logits_fn(model, input_ids)`, for a model that needs more than the ids.
         device: Where the ids go. None is where the model's weights are. The model is not moved.
         cache_dir: Where tokens are kept. None is `$LM_DATAMODULES_CACHE`, else the user's cache.
+        reference: A second model to score on the same windows, for `kl`, `top1_agreement` and
+            `loss_difference`. It runs on its own device, and `logits_fn` is used for it too.
+        reference_tokenizer: The reference's tokenizer, to check that it gives the same ids. None
+            is the one saved with the reference, if there is one.
     """
-    if not callable(model):
-        raise UserError(
-            f"model={model!r} cannot be called. Pass a loaded model, such as CausalLM(name)."
-        )
+    for name, given in {
+        "model": model,
+        "reference": model if reference is None else reference,
+    }.items():
+        if not callable(given):
+            raise UserError(
+                f"{name}={given!r} cannot be called. Pass a loaded model, such as CausalLM(name)."
+            )
+    if reference is None and reference_tokenizer is not None:
+        raise UserError("reference_tokenizer has no use without a reference. Pass reference= too.")
     evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos, stride)
     losses_of = model_losses(model, logits_fn)
-    scoring = evaluation.scoring(model, load_tokenizer(tokenizer), cache_root(cache_dir))
-    device = _device_of(model) if device is None else torch.device(device)
-    with evaluating(model, device):
+    scoring = evaluation.scoring(
+        model,
+        load_tokenizer(tokenizer),
+        cache_root(cache_dir),
+        reference=reference,
+        reference_tokenizer=None
+        if reference_tokenizer is None
+        else load_tokenizer(reference_tokenizer),
+    )
+    device = device_of(model, torch.device("cpu")) if device is None else torch.device(device)
+    provenance = Provenance(
+        name_of(model),
+        None if reference is None else name_of(reference),
+        precision_of(model, device),
+        device_name(device),
+    )
+    with evaluating(model, device), ExitStack() as stack:
+        if reference is not None:
+            reference_of = stack.enter_context(frozen(reference, logits_fn, device))
+            losses_of = compared_losses(model_logits(model, logits_fn), reference_of)
         before = _generator_state(device)
-        results = scoring.run(losses_of, device, Share())
+        results = scoring.run(losses_of, device, Share(), provenance)
         if not torch.equal(before, _generator_state(device)):
             log.warning(
                 "The model drew random numbers while it was scored, so dropout may be on and the "
@@ -73,9 +105,3 @@ def _generator_state(device: torch.device) -> torch.Tensor:
         return torch.get_rng_state()
     state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
     return state
-
-
-def _device_of(model: Model) -> torch.device:
-    weights = (weight for part in submodules(model) for weight in part.parameters(recurse=False))
-    # Weights that are offloaded to disk show as "meta".
-    return next((weight.device for weight in weights if not weight.is_meta), torch.device("cpu"))

@@ -2,16 +2,25 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ..errors import UserError, check_flags, whole_number
 from ..forward.models import Model, check_model, context_length, embedding_size
 from ..loading.ranks import tell
 from ..tokenization import Tokenizer
-from .doubts import check_above_chance, check_finite, check_tokenizer
+from .breakdown import break_down
+from .doubts import (
+    check_above_chance,
+    check_finite,
+    check_reference_above_chance,
+    check_shared_tokenizer,
+    check_tokenizer,
+)
+from .provenance import Provenance
 from .result import PerplexityResult, PerplexityResults, Setting
 from .scorer import LossFn, Share, score
 from .slices import SLICES, Slice, SliceLike, as_slice
@@ -25,12 +34,15 @@ class Scoring:
     cuts: list[tuple[Setting, Cut]]
     batch_size: int
     vocab_size: int
+    tokenizer: Tokenizer
+    has_reference_model: bool
 
     def run(
         self,
         losses_of: LossFn,
         device: torch.device,
         share: Share,
+        provenance: Provenance,
         *,
         max_batches: int | None = None,
         show_progress: bool = True,
@@ -42,7 +54,7 @@ class Scoring:
             windows = whole.windows.first(
                 max_batches and max_batches * self.batch_size * share.ranks
             )
-            sums = score(
+            scores = score(
                 losses_of,
                 windows,
                 batch_size=self.batch_size,
@@ -51,11 +63,20 @@ class Scoring:
                 description=f"Perplexity on {setting.name}" if show_progress else None,
             )
             # Bytes and words are counted for whole pages only.
-            scored = whole if len(windows) == len(whole.windows) else Cut(windows)
-            results[setting.name] = result = PerplexityResult._from_sums(sums, setting, scored)
+            scored = (
+                whole
+                if len(windows) == len(whole.windows)
+                else replace(whole, windows=windows, bytes_and_words=None)
+            )
+            parts = break_down(scored, self.tokenizer, scores.by_position())
+            results[setting.name] = result = PerplexityResult._from_scores(
+                scores, setting, scored, parts, provenance, self.batch_size
+            )
             check_finite(result)
             if is_trained:
                 check_above_chance(result, self.vocab_size)
+            if self.has_reference_model:
+                check_reference_above_chance(result, self.vocab_size)
         return results
 
 
@@ -96,7 +117,13 @@ class Evaluation:
             text._protocol(datamodule).prepare(tokenizer, cache)
 
     def scoring(
-        self, model: Model, tokenizer: Tokenizer, cache: Path, datamodule: object = None
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        cache: Path,
+        datamodule: object = None,
+        reference: Model | None = None,
+        reference_tokenizer: Tokenizer | None = None,
     ) -> Scoring:
         """Check the model and cut the windows."""
         check_model(model, vocab_size=tokenizer.vocab_size, seq_len=self.seq_len)
@@ -108,6 +135,8 @@ class Evaluation:
             )
         vocab_size = max(tokenizer.vocab_size, embedding_size(model) or 0)
         context = context_length(model) or getattr(datamodule, "seq_len", None)
+        if reference is not None and (limit := context_length(reference)):
+            context = min(context or limit, limit)
         cuts = []
         for text in self.slices:
             protocol = text._protocol(datamodule)
@@ -115,7 +144,14 @@ class Evaluation:
             prepared = protocol.prepare(tokenizer, cache)
             setting = Setting(text.name, prepared.origin, request, tokenizer.name)
             cuts.append((setting, protocol.cut(prepared, tokenizer, request)))
-        return Scoring(cuts, self.batch_size, vocab_size)
+        if reference is not None:
+            ids = np.unique(np.concatenate([cut.windows.tokens for _, cut in cuts])).tolist()
+            check_shared_tokenizer(model, reference, tokenizer, reference_tokenizer, ids)
+            try:
+                check_model(reference, vocab_size=tokenizer.vocab_size, seq_len=self.seq_len)
+            except UserError as error:
+                raise UserError(f"The reference does not fit. {error}") from None
+        return Scoring(cuts, self.batch_size, vocab_size, tokenizer, reference is not None)
 
     def _request(self, protocol: Protocol, tokenizer: Tokenizer, context: int | None) -> Request:
         seq_len = self.seq_len or protocol.default_seq_len(context)

@@ -29,17 +29,21 @@ class TiledLosses:
         self._is_checked = False
 
     def __call__(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        logits = self.logits(inputs)
+        losses = _tiled_losses(logits, targets)
+        return whole_losses(logits, targets) if losses is None else losses
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """`DeferredLogits` where they give the same numbers, and otherwise the real ones."""
         if self._head is not None and not self._is_checked:
             self._is_checked = True
             if not self._tiles_agree(self._head, inputs):
                 self._head = None
         if self._head is None:
-            return whole_losses(self._logits(inputs), targets)
+            return self._logits(inputs)
         # Were our head traced by `torch.compile`, training's graphs would change.
         with torch.compiler.set_stance("force_eager"), self._deferring(self._head):
-            logits = self._logits(inputs)
-        losses = _tiled_losses(logits, targets)
-        return whole_losses(logits, targets) if losses is None else losses
+            return self._logits(inputs)
 
     def _tiles_agree(self, head: nn.Linear, inputs: Tensor) -> bool:
         # Made-up ids are the same on every rank, and so is the verdict.
@@ -87,12 +91,16 @@ class TiledLosses:
 
 def whole_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """The plain path: losses from the logits of a whole batch."""
+    check_targets(logits, targets)
+    return precise_losses(logits, targets)
+
+
+def check_targets(logits: Tensor, targets: Tensor, role: str = "model") -> None:
     if (largest := int(targets.max())) >= logits.shape[-1]:
         raise UserError(
-            f"The text has the token id {largest:,}, but the model gives logits for only "
-            f"{logits.shape[-1]:,} ids. Pass the model's own tokenizer."
+            f"The text has the token id {largest:,}, but the {role} gives logits for only "
+            f"{logits.shape[-1]:,} ids. Pass the {role}'s own tokenizer."
         )
-    return precise_losses(logits, targets)
 
 
 def _tiled_losses(logits: Tensor, targets: Tensor) -> Tensor | None:
