@@ -12,7 +12,7 @@ import torch
 
 from ..errors import UserError
 from ..reporting import printable
-from .breakdown import Breakdown
+from .breakdown import Breakdown, GroupScore, Passage
 from .intervals import clustered_mean
 from .provenance import Provenance, versions
 from .scorer import Scores
@@ -70,8 +70,6 @@ class PerplexityResult:
         device: The kind of device that the model ran on.
         batch_size: Windows in each forward pass.
         versions: Of this package, PyTorch and Transformers.
-        by_window: The loss of each window. It is not saved.
-        by_document: The loss of each document. It is not saved.
     """
 
     slice: str
@@ -100,8 +98,8 @@ class PerplexityResult:
     loss_difference: float | None = None
     loss_difference_stderr: float | None = None
     loss_difference_interval: list[float] | None = field(default=None, hash=False)
-    loss_by_position: list[float] | None = field(default=None, repr=False, compare=False)
-    by_group: Any = field(default=None, repr=False, compare=False)
+    loss_by_position: list[float] = field(default_factory=list, repr=False, compare=False)
+    by_group: dict[str, GroupScore] = field(default_factory=dict, repr=False, compare=False)
     # Equal scores are equal results, whatever made them.
     model: str | None = field(default=None, compare=False)
     reference: str | None = field(default=None, compare=False)
@@ -109,12 +107,23 @@ class PerplexityResult:
     device: str | None = field(default=None, compare=False)
     batch_size: int | None = field(default=None, compare=False)
     versions: dict[str, str] | None = field(default=None, compare=False)
-    # These hold the text, so they are attributes but not fields, and `asdict` leaves them out.
-    by_window: InitVar[Any] = None
-    by_document: InitVar[Any] = None
+    # It holds the text, so it is an attribute but not a field, and `asdict` leaves it out.
+    _parts: InitVar[Breakdown | None] = None
 
-    def __post_init__(self, by_window: Any, by_document: Any) -> None:
-        vars(self).update(by_window=by_window, by_document=by_document)
+    def __post_init__(self, _parts: Breakdown | None) -> None:
+        vars(self)["_parts"] = _parts
+
+    @property
+    def by_window(self) -> list[Passage]:
+        """The loss of each window, with its text. It is not saved."""
+        parts: Breakdown | None = vars(self)["_parts"]
+        return parts.by_window if parts else []
+
+    @property
+    def by_document(self) -> list[Passage]:
+        """The loss of each document, with its text. It is not saved."""
+        parts: Breakdown | None = vars(self)["_parts"]
+        return parts.by_document if parts else []
 
     def __str__(self) -> str:
         return str(PerplexityResults({self.slice: self}))
@@ -157,8 +166,7 @@ class PerplexityResult:
             loss_interval=mean.interval,
             loss_by_position=parts.loss_by_position,
             by_group=parts.by_group,
-            by_window=parts.by_window,
-            by_document=parts.by_document,
+            _parts=parts,
             batch_size=batch_size,
             versions=versions(),
             **provenance._asdict(),

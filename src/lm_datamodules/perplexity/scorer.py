@@ -62,7 +62,8 @@ class Scores:
 
     def by_position(self) -> NDArray[np.float64]:
         """The losses as `[windows, positions]`, with 0 where there is no target."""
-        table = np.zeros((len(self.windows), self.windows.seq_len))
+        longest = int((self.windows.stops - self.windows.starts).max())
+        table = np.zeros((len(self.windows), longest - 1))
         pieces = np.split(self.losses, np.cumsum(self.counts))
         for row, first, piece in zip(table, self.windows.scored_from - 1, pieces, strict=False):
             row[first : first + len(piece)] = piece
