@@ -77,6 +77,13 @@ class Protocol(ABC):
     @abstractmethod
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut: ...
 
+    def refuse_stride(self, stride: int | None) -> None:
+        if stride and not self.slides:
+            raise UserError(
+                f'"{self.name}" places its own windows, so it takes no stride. Score it apart, '
+                "with stride=None."
+            )
+
     def documents(self, prepared: Prepared, pieces: Sequence[Piece], **how: Any) -> Documents:
         """Groups are read now, so that a wrong column is found before any scoring."""
         source = prepared.source

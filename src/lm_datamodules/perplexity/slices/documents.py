@@ -11,7 +11,7 @@ from ...errors import UserError
 from ...sources.base import Source
 from ...sources.formats.columns import find_column
 from ...tokenization import Tokenizer
-from ...tokenization.located import encode_located
+from ...tokenization.located import encode_located, spelling_table
 from ...tokenization.sizes import byte_ends, is_special, spelled_sizes
 from ..windows import Ints
 
@@ -76,7 +76,8 @@ class Documents:
         if "sizes" not in self._found:
             starts = [piece.at for piece in self.pieces if not piece.start]
             sizes = spelled_sizes(tokenizer, tokens, starts)
-            if self.source and (sizes is None or (self.is_own and not tokenizer.adds_no_bytes())):
+            is_plain = sizes is not None and (not self.is_own or spelling_table(tokenizer)[2])
+            if self.source and not is_plain:
                 try:
                     spans = self._spans(tokenizer, tokens)
                 except (UserError, OSError):

@@ -66,6 +66,7 @@ class DrawnFromRows(Protocol):
         return Prepared(store, origin, source=source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
+        self.refuse_stride(request.stride)
         seq_len, bounds = request.seq_len, document_bounds(prepared.store)
         lengths = np.diff(bounds) + len(tokenizer.prefix) + len(tokenizer.suffix)
         if (longest := lengths.max(initial=0)) <= seq_len:

@@ -53,6 +53,7 @@ class Harness(Protocol):
         return Prepared(store, origin, _bytes_and_words(source, cache), source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
+        self.refuse_stride(request.stride)
         context = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
         if context is None:
             raise UserError(
@@ -72,7 +73,8 @@ class Harness(Protocol):
                 begin = max(last - seq_len, 0)
                 spans.append((first + begin, first + last + 1, done + 1 - begin))
             first += len(ids) + 1
-        assert prepared.sizes is not None and prepared.source is not None
+        assert prepared.sizes is not None
+        assert prepared.source is not None
         size, words = prepared.sizes[: len(pages)].sum(0).tolist()
         starts, stops, scored_from = np.array(spans).T
         windows = Windows(np.concatenate(pages), starts, stops, scored_from, seq_len)

@@ -39,6 +39,7 @@ class LlamaCpp(Protocol):
         return Prepared(store, origin, source=source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
+        self.refuse_stride(request.stride)
         seq_len = whole_number("seq_len", request.seq_len, minimum=3)
         tokens = prepared.store.read(0, len(prepared.store))
         bos = tokenizer.bos_id if tokenizer.prefix else None
