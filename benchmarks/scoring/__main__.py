@@ -23,6 +23,7 @@ from ..__main__ import _positive
 from ..job import BenchmarkError
 from ..report import _processor
 from ..runner import CHECKOUT
+from .comparisons import COMPARISONS
 from .contenders import CONTENDERS
 
 # The Hub name, the window and the number of windows.
@@ -32,6 +33,7 @@ _MODELS = {
 }
 _FIGURES = {
     "speed": "Tokens/s",
+    "cpu": "CPU seconds",
     "peak": "Peak memory of the process, MB",
     "added": "Of which scoring added, MB",
 }
@@ -50,6 +52,7 @@ def _arguments() -> argparse.Namespace:
     add("--models", nargs="+", choices=_MODELS, default=list(_MODELS), help="what to score")
     add("--windows", type=_positive, help="for each model, in place of its own number")
     add("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="what to compare with")
+    add("--comparison", action="store_true", help="score against a perturbed copy, with no peers")
     add("--repeats", type=_positive, default=2, help="runs of each case")
     add("--peer-python", default=sys.executable, help="the interpreter that has lm-eval")
     return parser.parse_args()
@@ -69,34 +72,40 @@ def _run(python: str, contender: str, name: str, rows: Path) -> dict[str, float]
     return json.loads(answer.read_text())
 
 
-def _compare(name: str, rows: Path, arguments: argparse.Namespace) -> Runs:
-    runs: Runs = {contender: [] for contender in (_OURS, *arguments.peers)}
+def _compare(contenders: list[str], name: str, rows: Path, arguments: argparse.Namespace) -> Runs:
+    runs: Runs = {contender: [] for contender in contenders}
     for repeat in range(arguments.repeats):
         for contender in reversed(runs) if repeat % 2 else runs:
             python = arguments.peer_python if contender == "lm-eval" else sys.executable
             runs[contender].append(run := _run(python, contender, name, rows))
             print(f"[{repeat + 1}/{arguments.repeats}] {contender}, {name}: {run}", file=sys.stderr)
-            if not math.isclose(run["loss"], ours := runs[_OURS][0]["loss"], rel_tol=1e-4):
+            ours = runs[contenders[0]][0]["loss"]
+            if not math.isclose(run["loss"], ours, rel_tol=1e-4, abs_tol=1e-4):
                 raise BenchmarkError(f"{contender} found a loss of {run['loss']}, not {ours}.")
     return runs
 
 
 def _lines(label: str, runs: Runs) -> Iterator[list[str]]:
+    first = next(iter(runs))
     for figure, title in _FIGURES.items():
-        ours, cells = median(run[figure] for run in runs[_OURS]), []
+        ours, cells = median(run[figure] for run in runs[first]), []
+        form = ".1f" if figure == "cpu" else ",.0f"
         for contender, repeats in runs.items():
             values = [run[figure] for run in repeats]
-            cell = f"{median(values):,.0f} ({min(values):,.0f}–{max(values):,.0f})"
-            if contender != _OURS:
+            cell = f"{median(values):{form}} ({min(values):{form}}–{max(values):{form}})"
+            if contender != first:
                 ratio = ours / median(values)
-                cell += f": **{ratio:.2f}×**" if figure == "speed" else f": **{ratio:.0%}**"
+                cell += (
+                    f": **{ratio:.2f}×**" if figure in ("speed", "cpu") else f": **{ratio:.0%}**"
+                )
             cells.append(cell)
         yield [label, title, *cells]
 
 
 def _main() -> None:
     arguments = _arguments()
-    lines = [["Model", "Measure", _OURS, *arguments.peers]]
+    contenders = list(COMPARISONS) if arguments.comparison else [_OURS, *arguments.peers]
+    lines = [["Model", "Measure", *contenders]]
     lines.append(["---"] * len(lines[0]))
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "rows.npy"
@@ -105,12 +114,13 @@ def _main() -> None:
             rows = load_slice("wikitext", AutoTokenizer.from_pretrained(name), seq_len)
             rows = rows[: arguments.windows or windows].numpy()
             np.save(path, rows)
-            lines += _lines(f"{model}, {len(rows)} × {seq_len}", _compare(name, path, arguments))
+            runs = _compare(contenders, name, path, arguments)
+            lines += _lines(f"{model}, {len(rows)} × {seq_len}", runs)
     print(*(f"| {' | '.join(line)} |" for line in lines), sep="\n")
     print(
         f"\nOn {len(os.sched_getaffinity(0))} cores of {_processor()}. Median (range) of "
-        f"{arguments.repeats}; in bold, lm-datamodules against that column. All runs found the "
-        "same loss."
+        f"{arguments.repeats}; in bold, the first column against that one. All runs found the "
+        f"same {'difference in loss' if arguments.comparison else 'loss'}."
     )
 
 

@@ -4,12 +4,13 @@ import json
 import re
 import sys
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from .comparisons import COMPARISONS
 from .contenders import CONTENDERS
 
 
@@ -21,14 +22,15 @@ def _megabytes(field: str) -> float:
 def _measure(contender: str, name: str, rows_path: str) -> dict[str, float]:
     rows = torch.from_numpy(np.load(rows_path))
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    mean_loss = CONTENDERS[contender](model, AutoTokenizer.from_pretrained(name))
+    mean_loss = (CONTENDERS | COMPARISONS)[contender](model, AutoTokenizer.from_pretrained(name))
     # A short window maps the weights and starts the threads.
     mean_loss(rows[:1, :16])
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
-    before, start = _megabytes("VmRSS"), perf_counter()
+    before, start, cpu_start = _megabytes("VmRSS"), perf_counter(), process_time()
     loss = mean_loss(rows)
-    seconds, peak = perf_counter() - start, _megabytes("VmHWM")
-    return {"loss": loss, "speed": rows.numel() / seconds, "peak": peak, "added": peak - before}
+    speed, cpu = rows.numel() / (perf_counter() - start), process_time() - cpu_start
+    peak = _megabytes("VmHWM")
+    return {"loss": loss, "speed": speed, "cpu": cpu, "peak": peak, "added": peak - before}
 
 
 if __name__ == "__main__":
