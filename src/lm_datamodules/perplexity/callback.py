@@ -20,6 +20,7 @@ from ..reporting import log
 from ..store import load_shared_tokenizer
 from ..tokenization import Tokenizer, TokenizerLike
 from .evaluation import Evaluation, Scoring
+from .overlap import warn_of_overlap
 from .provenance import Provenance, device_name, name_of, precision_of, saved_at
 from .reference import frozen, visiting
 from .result import PerplexityResults
@@ -216,9 +217,14 @@ class PerplexityCallback(Callback):
         self._evaluation.prepare(*self._tokenizer_and_cache(datamodule), datamodule)
 
     def _warn_of_overlap(self, datamodule: object) -> None:
-        from ..overlap import warn_of_overlap
-
-        warn_of_overlap(datamodule, self._evaluation.slices, *self._tokenizer_and_cache(datamodule))
+        asked = self._evaluation
+        warn_of_overlap(
+            datamodule,
+            asked.slices,
+            *self._tokenizer_and_cache(datamodule),
+            seq_len=asked.seq_len,
+            max_windows=asked.max_windows,
+        )
 
     def _loaded_teacher(self) -> Model | None:
         if isinstance(self._teacher, str | Path):
