@@ -34,6 +34,10 @@ def reference(model, tokenizer, text_file, **options):
     return evaluate_perplexity(model, tokenizer, text, max_windows=3, **options)
 
 
+def named(model, saved):
+    return {name: fields | {"model": model} for name, fields in saved.items()}
+
+
 def checkpoint_of(model, data):
     trainer = quiet_trainer(max_steps=1, limit_val_batches=0)
     trainer.fit(model, data)
@@ -66,7 +70,8 @@ def test_a_checkpoint_brings_its_datamodules_tokenizer(text_file, kind):
     data = MixtureDM([data]) if kind == "mixture" else data
     model = CausalLM(CONFIG, vocab_size=data.vocab_size)
     saved = score(checkpoint_of(model, data), text_file)
-    assert saved == json.loads(reference(model, data._tokenizer, text_file).to_json())
+    expected = json.loads(reference(model, data._tokenizer, text_file).to_json())
+    assert saved == named("model.ckpt", expected)
 
 
 def test_a_checkpoint_in_half_precision_with_a_named_tokenizer(folder, text_file):
@@ -74,7 +79,9 @@ def test_a_checkpoint_in_half_precision_with_a_named_tokenizer(folder, text_file
     checkpoint = checkpoint_of(model, TextFilesDM(text_file, tokenizer="byte", seq_len=16))
     model.model.save_pretrained(folder)
     flags = "--dtype=bfloat16", f"--tokenizer={folder}"
-    assert score(checkpoint, text_file, *flags) == score(folder, text_file, *flags)
+    assert score(checkpoint, text_file, *flags) == named(
+        checkpoint, score(folder, text_file, *flags)
+    )
 
 
 def test_a_hub_name_on_a_standard_slice(hub, shared):

@@ -1,55 +1,45 @@
-"""`lm-datamodules perplexity`: score a model on standard slices or on your own text."""
+"""`lm-datamodules perplexity`: score and compare models on standard slices or on your own text."""
 
-import math
 from argparse import ArgumentParser, BooleanOptionalAction
-from pathlib import Path
 
 from ..errors import UserError
 from .mistakes import PROGRAM
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_NEEDS = {
+    "protocol": "text",
+    "group_by": "text",
+    "reference_device": "reference",
+    "reference_dtype": "reference",
+}
 
 
 def main(argv: list[str]) -> None:
     """Run the command."""
-    args = _parser().parse_args(argv)
+    args = _parser().parse_intermixed_args(argv)
+    for flag, needed in _NEEDS.items():
+        if getattr(args, flag) and not getattr(args, needed):
+            raise UserError(f"--{flag} applies only to --{needed}. Pass that too, or neither.")
     # Imported late, so that --help does not wait for torch.
-    from ..cache import cache_root
-    from ..perplexity.evaluate import evaluate_perplexity
-    from ..perplexity.evaluation import Evaluation
-    from ..perplexity.slices import DEFAULT_SLICES, Slice
-    from .perplexity_model import ModelSource, choose_device
+    from .perplexity_run import Run
 
-    reading = {"text_column": args.text_column, "quoting": args.quoting}
-    own = [Slice(path, path=path, **reading) for path in args.text]
-    names = ("seq_len", "max_windows", "stride", "batch_size", "start_with_bos")
-    options = {name: getattr(args, name) for name in names}
-    # All that can fail without the weights does so before they load.
-    evaluation = Evaluation([*args.slices, *own] or DEFAULT_SLICES, **options)
-    if args.json and Path(args.json).expanduser().is_dir():
-        raise UserError(f"--json {args.json} is a folder. Pass the name of a file.")
-    device = choose_device(args.device)
-    source = ModelSource(args.model)
-    tokenizer = source.tokenizer(args.tokenizer)
-    evaluation.prepare(tokenizer, cache_root(args.cache_dir))
-    model = source.load(args.dtype).to(device)
-    results = evaluate_perplexity(
-        model, tokenizer, evaluation.slices, cache_dir=args.cache_dir, **options
-    )
-    print(results)
-    if args.json:
-        results.save(args.json)
-    if failed := [name for name, result in results.items() if not math.isfinite(result.loss)]:
-        fix = "Pass --dtype float32." if args.dtype != "float32" else "Check its weights."
-        raise UserError(f"{args.model} has no finite perplexity on {', '.join(failed)}. {fix}")
+    Run(args).score_all()
 
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(
-        f"{PROGRAM} perplexity", description="Print a model's perplexity on each slice."
+        f"{PROGRAM} perplexity", description="Print each model's perplexity on each slice."
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="A Hub name, a folder or a CausalLM checkpoint.")
+    add(
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="A Hub name, name@revision, a folder or a CausalLM checkpoint.",
+    )
+    add("--reference", metavar="MODEL", help="Compare each model with this one, token by token.")
+    add("--reference_device", help="By default that of the models.")
+    add("--reference_dtype", choices=_DTYPES, help="By default that of the models.")
     add(
         "--slices",
         nargs="+",
@@ -70,7 +60,12 @@ def _parser() -> ArgumentParser:
         action=BooleanOptionalAction,
         help="With --text, whether quotes in CSV and TSV files enclose fields.",
     )
+    add("--protocol", metavar="NAME", help="With --text, cut it as this standard slice is cut.")
+    add("--group_by", metavar="COLUMN", help="With --text, also score each value of this field.")
     add("--json", metavar="FILE", help="Also save every field of the results here.")
+    add("--csv", metavar="FILE", help="Also save the table here, unrounded and with more columns.")
+    add("--markdown", metavar="FILE", help="Also save the table here, as Markdown.")
+    add("--plot", metavar="FILE", help="Draw the scores and the loss by position: png, svg or pdf.")
     add("--tokenizer", help="By default the model's own or, for a checkpoint, its DataModule's.")
     add("--seq_len", type=int, help="By default the slice's, or the model's context if shorter.")
     add("--max_windows", type=int, help="Score only each slice's first so many windows.")

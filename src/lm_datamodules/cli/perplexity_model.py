@@ -18,11 +18,12 @@ from ..model.pretrained import load_pretrained
 from ..perplexity.doubts import compare_tokenizers
 from ..tokenization import Tokenizer, load_tokenizer
 from .checkpoints import SHARDED_METADATA, read_checkpoint
+from .model_files import download_model, revision_folder
 
 _TOKENIZER_ARGUMENTS = ("tokenizer", "bos_token", "eos_token", "pad_token")
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None, flag: str = "--device") -> torch.device:
     """The named device, if it works here, or else a GPU if there is one."""
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -30,13 +31,13 @@ def choose_device(name: str | None) -> torch.device:
         return torch.zeros(1, device=name).device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise UserError(
-            f"--device {name} cannot be used ({first_line(error)[:200]}). Pass one that this "
+            f"{flag} {name} cannot be used ({first_line(error)[:200]}). Pass one that this "
             "machine has, such as cpu."
         ) from error
 
 
 class ModelSource:
-    """A Hub name, a folder or a CausalLM checkpoint. Only `load` reads the weights."""
+    """A Hub name, `name@revision`, a folder or a checkpoint. Only `load` reads the weights."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -49,6 +50,9 @@ class ModelSource:
                 f"lightning.pytorch.utilities.consolidate_checkpoint {name}`, and pass that."
             )
         self._checkpoint = read_checkpoint(path) if path.is_file() else None
+        self._repo, _, revision = name.partition("@")
+        is_pinned = revision and not path.exists()
+        self._snapshot = revision_folder(self._repo, revision) if is_pinned else None
 
     def tokenizer(self, given: str | None) -> Tokenizer:
         """The one given, or else the one that the model was trained with."""
@@ -64,6 +68,10 @@ class ModelSource:
 
     def _own_tokenizer(self) -> Tokenizer:
         try:
+            if self._snapshot is not None:
+                tokenizer = load_tokenizer(self._snapshot)
+                tokenizer.name = self._name
+                return tokenizer
             if self._checkpoint is None:
                 return load_tokenizer(self._name)
             states = [key for key, value in self._checkpoint.items() if DataState.is_one(value)]
@@ -79,6 +87,9 @@ class ModelSource:
     def load(self, dtype_name: str) -> nn.Module:
         """The network, on the CPU."""
         dtype = getattr(torch, dtype_name)
+        if self._snapshot is not None:
+            download_model(self._repo, self._snapshot.name)
+            return load_pretrained(str(self._snapshot), dtype)
         if self._checkpoint is None:
             return load_pretrained(self._name, dtype)
         config = self._checkpoint.get("hyper_parameters", {}).get("model")
