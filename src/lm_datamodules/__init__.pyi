@@ -25,6 +25,7 @@ from .datamodule import LMDataModule as LMDataModule
 from .isolation.probe import keep_documents_apart as keep_documents_apart
 from .loading.stages import Stage as Stage
 from .model import CausalLM as CausalLM
+from .overlap.result import OverlapResult as OverlapResult
 from .perplexity.calibration import calibration_samples as calibration_samples
 from .perplexity.callback import PerplexityCallback as PerplexityCallback
 from .perplexity.evaluate import evaluate_perplexity as evaluate_perplexity

@@ -39,6 +39,7 @@ WHOLE = {"tokenizer": "byte", "split": (1, 0), "chunking": Packed(keep_tail=True
 LAYERS = [
     *("terminal", "errors", "reporting", "hashing", "split_names", "storage", "cache"),
     *("tokenization", "sources", "store", "chat", "corpus", "chunking", "loading", "forward"),
+    "overlap",
     *("lightning_internals", "isolation", "datamodule", "corpora", "model", "perplexity", "cli"),
 ]
 

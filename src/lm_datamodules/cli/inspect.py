@@ -8,6 +8,7 @@ from itertools import chain
 
 from ..datamodule import LMDataModule
 from ..errors import UserError, whole_number
+from .inspect_find import describe_text
 from .inspect_plan import describe_plan
 from .inspect_rows import RowPrinter
 from .inspect_splits import describe_splits
@@ -32,17 +33,21 @@ def main(argv: list[str]) -> None:
             whole_number(f"--{name}", value, minimum=0)
     printer = RowPrinter(None if args.ids or not hasattr(data, "_tokenizer") else data)
     lines: Iterable[str]
-    if args.step is not None:
+    if args.find is not None:
+        if (args.step, args.rank) != (None, None):
+            raise UserError("--find looks through all steps. Leave --step and --rank out.")
+        lines = describe_text(run, data, args.find, args.rows)
+    elif args.step is not None:
         lines = describe_step(run, data, printer, args.step, args.rank, args.rows)
     elif args.rank is None:
         lines = describe_splits(data, printer, _SAMPLE_ROWS if args.rows is None else args.rows)
         lines = chain(describe_plan(run, data) if data.stages else (), lines)
     else:
         raise UserError("--rank picks one rank's share of a step. Pass --step too.")
-    _print(lines)
+    print_lines(lines)
 
 
-def _print(lines: Iterable[str]) -> None:
+def print_lines(lines: Iterable[str]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         for line in lines:
@@ -64,5 +69,10 @@ def _add_arguments(parser: ArgumentParser) -> None:
         "--rows",
         type=int,
         help=f"Rows to show of each split ({_SAMPLE_ROWS} by default) or micro-batch (all).",
+    )
+    parser.add_argument(
+        "--find",
+        metavar="TEXT",
+        help="Show where training has this text (20 places, or --rows), and at which steps.",
     )
     parser.add_argument("--ids", action="store_true", help="Show token ids in place of text.")

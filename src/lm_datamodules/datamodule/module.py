@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from importlib import import_module
 from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any, ClassVar
@@ -27,6 +28,7 @@ from ..loading.run import BaseRun, Course, pace_for
 from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, PredictSampler
 from ..loading.staged_run import StagedRun
 from ..loading.state import DataState
+from ..overlap.result import OverlapResult
 from ..split_names import SPLITS
 from ..tokenization import Tokenizer
 from .agreement import on_all_ranks
@@ -255,6 +257,20 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         from .export import export_data
 
         export_data(self, destination, format, executor)
+
+    def overlap(
+        self, slices: Any, *, n: int = 13, executor: Executor | None = None
+    ) -> dict[str, OverlapResult]:
+        """How much of each text is in the training tokens, and where, by the text's name.
+
+        Args:
+            slices: A slice's name, a `Slice`, "val", "test" or a file, or a list of them.
+            n: The shortest run of tokens that counts as a match.
+            executor: Runs the scan. Its workers must see the tokens at the same paths.
+        """
+        # Slices are a layer above this one, as they may be made of a DataModule.
+        glue = import_module("..perplexity.overlap", __package__)
+        return dict(glue.overlap_of(self, slices, n, executor, glue.steps_of(self)))
 
     def state_dict(self) -> dict[str, Any]:
         """Where training stands in the data, as plain values."""

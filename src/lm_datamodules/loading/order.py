@@ -72,14 +72,18 @@ class PassOrder(Order):
     def __post_init__(self) -> None:
         self.epoch_rows = self.pass_rows
 
+    @property
+    def key(self) -> tuple[int | str, ...]:
+        """With the number of a pass, it names that pass's shuffle."""
+        return ("order", self.seed) if self.salt is None else ("source", self.salt, self.seed)
+
     def draws(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         if not self.shuffle:
             return positions
-        key = ("order", self.seed) if self.salt is None else ("source", self.salt, self.seed)
         passes, indexes = np.divmod(positions, self.pass_rows)
         for pass_ in np.unique(passes).tolist():
             within = passes == pass_
-            indexes[within] = permute(indexes[within], self.pass_rows, *key, pass_)
+            indexes[within] = permute(indexes[within], self.pass_rows, *self.key, pass_)
         return np.asarray(passes * self.pass_rows + indexes)
 
     def describe(self) -> dict[str, Any]:
