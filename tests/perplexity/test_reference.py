@@ -22,7 +22,7 @@ from support.processes import run_ranks
 from support.tokenizers import small_tokenizer
 
 SEQ_LEN, WINDOWS = 16, 7
-TEXT = " ".join(sentences(20))[: SEQ_LEN * WINDOWS]
+TEXT = " ".join(sentences(20)).encode("ascii", "ignore").decode()[: SEQ_LEN * WINDOWS]
 OWN = Slice("own", text=TEXT)
 IDS = torch.tensor(list(TEXT.encode())).view(WINDOWS, SEQ_LEN)
 
