@@ -28,6 +28,7 @@ from lm_datamodules.overlap import scan
 from lm_datamodules.perplexity import overlap
 
 from support import quiet_trainer, write_jsonl
+from support.proxy import Proxy
 from support.tokenizers import small_tokenizer
 from support.training import Recorder, inputs_of
 
@@ -144,7 +145,7 @@ def test_the_warning_is_cached(tmp_path, monkeypatch):
 
 
 def test_the_commands(capsys):
-    data, text = corpus(1, seed=0), documents(1)[0][:25]
+    data, text = corpus(1), documents(1)[0][:25]
     step = next(at for at, rows in run_of(data) if any(text in row for row in rows)) // 2
     config = {"class_path": "TextFilesDM", "init_args": OPTIONS | {"path": "1.jsonl"}}
     Path("run.yaml").write_text(json.dumps({"data": config, "trainer": {"devices": 2}}))
@@ -166,3 +167,37 @@ def test_a_text_is_found_whatever_its_edges():
         text = line[start : len(line) - start]
         ((first, stop),), _ = find_text(text, data._tokenizer, store := data.train_dataset.store)
         assert text in data.decode(store.read(first, stop))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chunking": Packed(random_offset=True)},
+        {
+            "stages": [
+                Stage(tokens=1200, tokens_per_step=24, seq_len=8),
+                Stage(tokens=9600, tokens_per_step=96, seq_len=32),
+            ]
+        },
+    ],
+)
+def test_rows_that_move_or_are_cut_hold_what_is_said(options):
+    data = corpus(1, **options)
+    seen, steps = dict(run_of(data)), overlap.steps_of(data)
+    for start in range(40, 1500, 97):
+        text = "".join(map(chr, data.train_dataset.store.read(start, start + 20)))
+        sightings = steps.sightings("", [start], 20, 13, 2)
+        assert len(sightings) == 2
+        for step, first, stop, _ in sightings:
+            assert any(text[first:stop] in row for row in seen[step])
+
+
+def test_tokens_at_a_url(monkeypatch):
+    monkeypatch.setattr(scan, "_REQUEST", 1000)
+    Path("files").mkdir()
+    np.arange(5000, dtype=np.uint16).tofile("files/a.bin")
+    np.r_[990:1010, 6000:6020].astype(np.uint16).tofile("files/b.bin")
+    with Proxy(Path("files").absolute()) as server:
+        train, val = (f"{server.url}/{name}.bin" for name in "ab")
+        result = TokenFilesDM(train, val_path=val, dtype="uint16", seq_len=8).overlap("val")["val"]
+    assert (result.fraction, result.matches[0].position) == (0.5, 990)
