@@ -50,7 +50,7 @@ class ChatTemplate:
             name: tokenizer.decode([id_]) for name, id_ in ids.items() if id_ is not None
         }
         for name in () if tokenizer.special_tokens else tokens:
-            if name in source and tokenizer.encode(tokens[name]) != [ids[name]]:
+            if name in source and tokenizer.encode(str(tokens[name])) != [ids[name]]:
                 raise UserError(
                     f"The chat template writes {name}, which {tokenizer.name} would spell out in "
                     f"pieces. Name a token that it can read with {name}=."

@@ -81,10 +81,10 @@ class _Tracer(NamedTuple):
 
     def longest(self, count: int) -> list[slice]:
         """Passages that training has in one piece, from the longest stretches of hits."""
-        stretches = np.flatnonzero(np.diff(self.number >= 0, prepend=False, append=False))
-        stretches = stretches.reshape(-1, 2)
+        edges = np.flatnonzero(np.diff(self.number >= 0, prepend=False, append=False))
+        stretches = edges.reshape(-1, 2)
         widest = np.argsort(stretches[:, 0] - stretches[:, 1], kind="stable")[: 4 * count]
-        spans = {span for at in widest for span in self._aligned(*stretches[at].tolist(), count)}
+        spans = {span for a, b in stretches[widest].tolist() for span in self._aligned(a, b, count)}
         chosen: dict[bytes, slice] = {}
         for start, stop in sorted(spans, key=lambda span: (span[0] - span[1], span)):
             if all(start < one.start or stop > one.stop for one in chosen.values()):
