@@ -16,7 +16,7 @@ from ..tokenization import Tokenizer, TokenizerLike
 # These are about serving the mixed rows. Any other keyword is about a source's own.
 _MIXTURE_ONLY = {
     *("batch_size", "eval_batch_size", "num_workers", "seed", "skip_steps", "on_data_change"),
-    *("stages", "token_weighted"),
+    *("stages", "token_weighted", "with_origin"),
     "cache_key",  # on a source it may name the dataset, which no two may share
 }
 # Configs that version 0.1 saved spell these out, where it meant to leave them to the sources.
@@ -107,7 +107,7 @@ class MixtureDM(LMDataModule):
         return named if isinstance(self.sources, Mapping) else list(named.values())
 
     def _merge(self, name: str, source: LMDataModule) -> Options:
-        for option in ("skip_steps", "stages", "token_weighted"):
+        for option in ("skip_steps", "stages", "token_weighted", "with_origin"):
             if getattr(source, option):
                 raise UserError(
                     f'Source "{name}" has {option}. Give that to the MixtureDM instead.'

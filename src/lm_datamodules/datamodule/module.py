@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from importlib import import_module
@@ -20,9 +20,10 @@ from ..chunking import Chunking, Packed
 from ..corpus import Corpus
 from ..errors import UserError, check_choice, whole_number
 from ..isolation import guard_if_isolated
-from ..loading.batches import Batch
+from ..loading.batches import Batch, collate
 from ..loading.dataset import RowDataset
-from ..loading.loaders import Workers, batch_loader, predict_loader
+from ..loading.loaders import EpochLoader, Workers, batch_loader, predict_loader
+from ..loading.ordered import OrderedDataset
 from ..loading.ranks import Ranks, ambient_ranks, in_process_group
 from ..loading.run import BaseRun, Course, pace_for
 from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, PredictSampler
@@ -67,7 +68,6 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         self._tokenizers: dict[Any, Tokenizer] = {}
         self._made_feed: CorpusFeed | MixedFeed | None = None
         self._datasets: dict[str, RowDataset] = {}
-        self._epochs: EpochSampler | None = None
         self._is_just_prepared = self._is_set_up = False
 
     save_hyperparameters = Arguments.save_hyperparameters
@@ -173,14 +173,18 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         if self.stages:
             raise UserError(
                 "A loader alone cannot follow stages. Give the Trainer the DataModule itself, as "
-                "datamodule=, or loop over iter_steps()."
+                "datamodule=, loop over iter_steps(), or hand over ordered_dataset()."
             )
         course = self._course()
         pace_for(course.order, self._ranks().size, self.batch_size)
-        # A loop that asks for a new loader each epoch must not get the same order each time.
-        epoch = self._epochs.epoch if self._epochs is not None else 0
-        self._epochs = EpochSampler(course, self.batch_size, self._ranks, epoch)
-        return batch_loader(self.train_dataset, self._epochs, self._workers())
+        if self.skip_steps:
+            warnings.warn(
+                "A loader alone ignores skip_steps. Give the Trainer the DataModule itself, as "
+                "datamodule=, or loop over iter_batches().",
+                stacklevel=2,
+            )
+        epochs = EpochSampler(course, self.batch_size, self._ranks, self._progress.epochs)
+        return batch_loader(self.train_dataset, epochs, self._workers(), EpochLoader)
 
     def val_dataloader(self) -> Any:
         """Every validation row once across the ranks, in equal numbers of batches."""
@@ -201,7 +205,13 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         return self._predict_loader(dataset.batch, len(dataset))
 
     def iter_batches(
-        self, split: str = "train", *, rank: int | None = None, world_size: int | None = None
+        self,
+        split: str = "train",
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        peek: bool = False,
+        fetch_ahead: bool = False,
     ) -> Iterator[Batch]:
         """Batches for a loop with no Trainer, until the stages end or else for ever.
 
@@ -212,19 +222,43 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             split: "train", "val" or "test".
             rank: With `world_size`, the share to take. By default, the process's own.
             world_size: The number of shares.
+            peek: Look at the training batches from here on, and move nothing.
+            fetch_ahead: The loop holds one batch that it has not yet trained on, as nanoGPT's
+                does, so `state_dict` leaves the last one out.
         """
         check_choice("split", split, SPLITS)
         ranks = self._ranks_given(rank, world_size)
         if split == "train":
-            return map(itemgetter(0), self._follow(ranks))
+            return map(itemgetter(0), self._follow(ranks, peek, fetch_ahead))
         loader = self._eval_loader(self._rows_to_evaluate(split), lambda: ranks)
         return chain.from_iterable(repeat(loader))
 
     def iter_steps(
-        self, *, rank: int | None = None, world_size: int | None = None
+        self, *, rank: int | None = None, world_size: int | None = None, peek: bool = False
     ) -> Iterator[list[Batch]]:
         """As `iter_batches`, with the batches of each optimizer step in a list."""
-        return _in_steps(self._follow(self._ranks_given(rank, world_size)))
+        return _in_steps(self._follow(self._ranks_given(rank, world_size), peek, False))
+
+    def ordered_dataset(self, *, world_size: int | None = None) -> OrderedDataset:
+        """The training rows of all ranks in the run's own order, for a loop with its own loader.
+
+        Read it in order, `batch_size` rows at a time, with `collator`.
+
+        Args:
+            world_size: The ranks that share it. By default, all the processes.
+        """
+        size = self._ranks().size if world_size is None else whole_number("world_size", world_size)
+        return OrderedDataset(self._course(), self.batch_size, size)
+
+    @overridable
+    def collator(self) -> Callable[[Sequence[Any]], Batch]:
+        """A function that makes a batch of rows from any of the datasets, padded as needed."""
+        return partial(collate, pad=next(iter(self._source_feeds.values())).layout(self._seed).pad)
+
+    @overridable
+    def source_names(self) -> list[str]:
+        """What a batch's `source_index` refers to. One corpus alone has the empty name."""
+        return list(self._source_feeds)
 
     @overridable
     def tokens_seen(self) -> int:
@@ -295,6 +329,10 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         self._made_feed = self._made_feed or self._corpus_feed()
         return self._made_feed
 
+    @property
+    def _source_feeds(self) -> dict[str, CorpusFeed]:
+        return feed.sources if isinstance(feed := self._feed, MixedFeed) else {"": feed}
+
     def _corpus_feed(
         self, options: Options | None = None, tokenizers: dict[Any, Tokenizer] | None = None
     ) -> CorpusFeed:
@@ -361,9 +399,24 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     def _dataset(self, wanted: str) -> RowDataset:
         if (split := existing(wanted, self._feed.splits, self._say)) not in self._datasets:
-            self._datasets[split] = self._feed.dataset(split, self._seed)
-            self._say(f"{split}: {self._datasets[split].summary()}")
+            dataset = self._datasets[split] = self._feed.dataset(split, self._seed)
+            self._say(f"{split}: {dataset.summary()}")
+            dataset.tells_origin = self.with_origin
+            for name, rows in dataset.by_source.items():
+                rows.tells_origin, rows.number = self.with_origin, [*self._source_feeds].index(name)
+            if split == "train":
+                dataset.would_lose = " and ".join(self._lost_without_order())
         return self._datasets[split]
+
+    def _lost_without_order(self) -> Iterator[str]:
+        if isinstance(self._feed, MixedFeed) and self._feed.weights:
+            yield "the mixture's weights"
+        if self.stages:
+            yield "the stages"
+        if any(
+            getattr(one.training, "random_offset", False) for one in self._source_feeds.values()
+        ):
+            yield "random_offset"
 
     def _no_rows(self, split: str) -> str:
         return (
@@ -394,8 +447,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     def _course(self) -> Course:
         feed, dataset = self._feed, self.train_dataset
-        sources = feed.sources if isinstance(feed, MixedFeed) else {"": feed}
-        most = {name: source.options.max_passes for name, source in sources.items()}
+        most = {name: source.options.max_passes for name, source in self._source_feeds.items()}
         if any(most.values()) and not self.stages:
             raise UserError("max_passes= checks a plan, and there is none. Pass stages= too.")
         self._save_argument("seed", self._seed)
@@ -408,7 +460,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         rank = whole_number("rank", rank, minimum=0)
         return Ranks(rank, whole_number("world_size", world_size, minimum=rank + 1))
 
-    def _follow(self, ranks: Ranks) -> Iterator[tuple[Batch, bool]]:
+    def _follow(self, ranks: Ranks, peek: bool, fetch_ahead: bool) -> Iterator[tuple[Batch, bool]]:
         def batches_of(run: BaseRun) -> Iterator[Batch]:
             run.begin(ranks.size, self.batch_size)
             if isinstance(run, StagedRun):
@@ -416,7 +468,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             sampler = EndlessSampler(run, self.batch_size, lambda: ranks)
             return iter(batch_loader(self.train_dataset, sampler, self._workers()))
 
-        return self._progress.follow(self._course, batches_of)
+        return self._progress.follow(self._course, batches_of, peek, fetch_ahead)
 
 
 def _in_steps(batches: Iterator[tuple[Batch, bool]]) -> Iterator[list[Batch]]:

@@ -20,6 +20,7 @@ else:
     Count = int | float
 
 _TEXTS = ("bos_token", "eos_token", "pad_token", "text_column", "separator", "revision")
+_ADDING_KEYS = ("token_weighted", "with_origin")
 _MINIMUMS = {"seq_len": 2, "batch_size": 1, "num_workers": 0, "split_seed": 0}
 _OPTIONAL_MINIMUMS = {
     "seed": 0,
@@ -71,6 +72,8 @@ class Options:
         max_passes: Refuse stages that go through the text, or a mixture's source, more often.
         token_weighted: Add `num_items_in_batch` to training batches, by which to divide the sum of
             the losses so that every target of a step counts the same.
+        with_origin: Add each row's `source_index`, into `source_names`, and its `row_index` in
+            that source to the batches.
         skip_steps: Pairs (first, stop). Step `first` takes the rows that step `stop` would have.
         on_data_change: What to do with a checkpoint of other data: "error", or "restart" the data.
         num_workers: Loader processes. Reading a batch is faster than sending it through a pipe.
@@ -106,6 +109,7 @@ class Options:
     stages: Sequence[Stage] | None = None
     max_passes: float | None = None
     token_weighted: bool = False
+    with_origin: bool = False
     skip_steps: Sequence[tuple[int, int]] = ()
     on_data_change: Literal["error", "restart"] = "error"
     num_workers: int = 0
@@ -117,7 +121,7 @@ class Options:
         for name, minimum in (_MINIMUMS | _OPTIONAL_MINIMUMS).items():
             if values[name] is not None or name in _MINIMUMS:
                 values[name] = whole_number(name, values[name], minimum)
-        check_flags(self, "shuffle", "add_eos", "drop_targetless_rows", "token_weighted")
+        check_flags(self, "shuffle", "add_eos", "drop_targetless_rows", *_ADDING_KEYS)
         check_flags(
             self, *(name for name in ("add_bos", "quoting") if values.get(name) is not None)
         )
@@ -125,6 +129,9 @@ class Options:
             if not isinstance(values.get(name), str | None):
                 raise UserError(f"{name}={values[name]!r} is not valid. Pass a string.")
         check_choice("batch_format", self.batch_format, FORMATS)
+        for name in _ADDING_KEYS:
+            if values[name] and self.batch_format != "hf":
+                raise UserError(f'{name}=True adds a key to a batch. Pass batch_format="hf".')
         check_choice("on_data_change", self.on_data_change, ("error", "restart"))
         check_choice("limit_by", self.limit_by, ("first", "sample"))
         if self.split_by is not None:
@@ -145,8 +152,6 @@ class Options:
             raise UserError(f'cache_key={key!r} is not valid. Pass text, like "news-v1".')
 
     def _check_stages(self) -> None:
-        if self.token_weighted and self.batch_format != "hf":
-            raise UserError('token_weighted=True adds a key to a batch. Pass batch_format="hf".')
         if (
             not isinstance(most := self.max_passes, int | float | None)
             or (most or 1) < 0

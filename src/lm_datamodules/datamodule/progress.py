@@ -1,5 +1,6 @@
 """Where training stands in the data, under a Trainer or in a loop without one."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from lightning import Trainer
 
 from ..loading.batches import Batch
+from ..loading.epochs import Epochs
+from ..loading.precedence import Precedence, Ticket
 from ..loading.run import BaseRun, Course, Run
 from ..loading.staged_run import StagedRun
 from ..loading.state import DataState
@@ -14,6 +17,8 @@ from .fit import FitRun, add_callback
 from .reports import DataReport
 from .staged_fit import StagedFit
 from .weight_check import WeightCheck
+
+BatchesOf = Callable[[BaseRun], Iterator[Batch]]
 
 
 class Progress:
@@ -25,26 +30,43 @@ class Progress:
         self.saved: DataState | None = None
         # Whether an option has changed since `loop` began.
         self.is_stale = False
+        self.epochs = Epochs()
+        self._loops = Precedence()
 
     def state(self) -> DataState | None:
-        run = self.fit or self.loop
-        return self.saved or (run.state() if run else None)
+        run = self.fit or self.loop or self.epochs.run
+        if self.epochs.is_bypassed and not (self.fit or self.loop):
+            warnings.warn(
+                "A loader that Accelerate has rebuilt does not move this state. Loop over "
+                "iter_batches(), or resume with set_epoch() and skip_first_batches() and no state.",
+                stacklevel=1,
+            )
+        return run.state() if run else self.saved
 
     def load(self, state_dict: dict[str, Any]) -> None:
         self.saved = DataState.from_dict(state_dict) if state_dict else None
         self.fit = self.loop = None
+        self.epochs.resume_from(self.saved)
 
     def going_on(self, course: Course) -> BaseRun:
         """A run from where training stands, which moves nothing."""
-        earlier = self.saved
+        return self._from_here()(course)
+
+    def _from_here(self) -> Callable[[Course], BaseRun]:
+        earlier, is_own = self.saved, self.loop is not None
         if self.loop is not None:
-            earlier, course = self.loop.state(), replace(course, may_restart=True)
+            earlier = self.loop.state()
         elif self.fit is not None and self.fit.step:
             earlier = self.fit.state()
-        run = StagedRun(course) if course.stages else Run(course)
-        if earlier:
-            run.restore(earlier)
-        return run
+
+        def run_of(course: Course) -> BaseRun:
+            course = replace(course, may_restart=True) if is_own else course
+            run = StagedRun(course) if course.stages else Run(course)
+            if earlier:
+                run.restore(earlier)
+            return run
+
+        return run_of
 
     def start_fit(self, course: Course, trainer: Trainer) -> FitRun | StagedFit:
         """It goes on from a state loaded by hand, or from an earlier fit of the same Trainer."""
@@ -63,19 +85,54 @@ class Progress:
         return run
 
     def follow(
-        self, course: Callable[[], Course], batches_of: Callable[[BaseRun], Iterator[Batch]]
+        self, course: Callable[[], Course], batches_of: BatchesOf, peek: bool, fetch_ahead: bool
     ) -> Iterator[tuple[Batch, bool]]:
-        """Each training batch, and whether it ends a step, which moves the position."""
+        """Each training batch, and whether it ends a step. Only the oldest iterator is counted."""
+        ticket = None if peek else self._loops.join()
+        is_first = ticket is not None and self._loops.is_oldest(ticket)
+        from_here = self.going_on if is_first else self._from_here()
+
+        def batches(ticket: Ticket | None) -> Iterator[tuple[Batch, bool]]:
+            if ticket is not None and self._loops.is_oldest(ticket):
+                yield from self._lead(course, batches_of, fetch_ahead)
+                return
+            if ticket is not None:
+                warnings.warn(
+                    "An earlier iterator over the training batches is still alive, and the state "
+                    "follows that one. Pass peek=True to this one, or delete the other first.",
+                    stacklevel=1,
+                )
+            ticket = None
+            yield from _counted(from_here(course()), batches_of, fetch_ahead)
+
+        return batches(ticket)
+
+    def _lead(
+        self, course: Callable[[], Course], batches_of: BatchesOf, fetch_ahead: bool
+    ) -> Iterator[tuple[Batch, bool]]:
         while True:
             if self.loop is None or self.is_stale:
                 self.loop, self.saved, self.is_stale = self.going_on(course()), None, False
-            run, left = self.loop, 0
-            for batch in batches_of(run):
-                left = (left or run.accumulation(run.step)) - 1
-                run.steps_taken = step = run.steps_taken + (not left)
-                yield batch, not left
-                # A state may have been loaded meanwhile, or another iterator may have moved on.
-                if self.loop is not run or run.steps_taken != step or (self.is_stale and not left):
+            run = self.loop
+            step = run.step
+            for batch, is_last in _counted(run, batches_of, fetch_ahead):
+                yield batch, is_last
+                step += is_last
+                # A state may have been loaded meanwhile, or an option changed.
+                if self.loop is not run or (self.is_stale and is_last):
+                    run.steps_taken = step
                     break
             else:
                 return
+
+
+def _counted(
+    run: BaseRun, batches_of: BatchesOf, fetch_ahead: bool
+) -> Iterator[tuple[Batch, bool]]:
+    step, left = run.step, 0
+    for batch in batches_of(run):
+        left = (left or run.accumulation(step)) - 1
+        run.steps_taken = step + (not left and not fetch_ahead)
+        step += not left
+        yield batch, not left
+    run.steps_taken = step

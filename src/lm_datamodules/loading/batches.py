@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
@@ -44,11 +44,34 @@ def xy_batch(rows: TokenRows) -> Batch:
 FORMATS: dict[str, Callable[[TokenRows], Batch]] = {"hf": hf_batch, "xy": xy_batch}
 
 
-def only_row(batch: Batch) -> Batch:
-    """A batch of one without its batch dimension, and without what is not a tensor."""
+def rows_of(batch: Batch) -> list[Batch]:
+    """Each row of a batch, without what is not a tensor."""
     if isinstance(batch, tuple):
-        return tuple(tensor[0] for tensor in batch)
-    return {key: value[0] for key, value in batch.items() if isinstance(value, torch.Tensor)}
+        return list(zip(*batch, strict=True))
+    tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor)}
+    return [dict(zip(tensors, row, strict=True)) for row in zip(*tensors.values(), strict=True)]
+
+
+def collate(rows: Sequence[Any], pad: int) -> Batch:
+    """Rows of either format as a batch, padded as our own loaders pad."""
+    if not isinstance(rows[0], Mapping):
+        columns = zip(*rows, strict=True)
+        return warn_of_flash(tuple(map(_stacked, columns, (pad, IGNORED, None))))
+    fills = {"input_ids": pad, "labels": IGNORED, "position_ids": None}
+    batch = {key: _stacked([row[key] for row in rows], fills.get(key, 0)) for key in rows[0]}
+    return warn_of_flash({"use_cache": False, **batch} if "position_ids" in batch else batch)
+
+
+def _stacked(rows: Sequence[torch.Tensor], fill: int | None) -> torch.Tensor:
+    """With no `fill`, the padding counts from 0, as the positions of a document of its own."""
+    width = max(row.numel() for row in rows)
+
+    def padded(row: torch.Tensor) -> torch.Tensor:
+        gap = width - row.numel()
+        padding = torch.arange(gap) if fill is None else row.new_full((gap,), fill)
+        return torch.cat([row, padding]) if gap else row
+
+    return torch.stack([*map(padded, rows)])
 
 
 def positions_of(batch: object) -> torch.Tensor | None:

@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from ..chunking import BestFit, Chunking, Layout, PerDocument, Spans
+from ..errors import UserError
 from ..reporting import counted
 from ..store import TokenStore
 from ..store.labelled import fates_of
 from ..store.shard import TRAINED
-from .batches import FORMATS, Batch, only_row
-from .dealing import FILLER, Cut, Request
+from .batches import FORMATS, Batch, rows_of
+from .dealing import FILLER, Cut, Request, Whole
 from .permutation import permute
 from .token_rows import TokenRows, cut_rows, read_rows
 
@@ -41,6 +42,10 @@ class RowDataset(Dataset[Batch], ABC):
     is_ragged: bool
     # Whether every token of every row is a target.
     is_plain: bool
+    # Whether a batch tells where its rows came from.
+    tells_origin: bool = False
+    # What another loader would miss by drawing these rows itself.
+    would_lose: str = ""
 
     @property
     @abstractmethod
@@ -50,6 +55,10 @@ class RowDataset(Dataset[Batch], ABC):
     @abstractmethod
     def lengths(self, draws: NDArray[np.int64]) -> NDArray[np.int64]:
         """The tokens in each row, padding aside."""
+
+    @abstractmethod
+    def origins(self, draws: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The number of each row's source, and its index in that source."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -68,7 +77,25 @@ class RowDataset(Dataset[Batch], ABC):
         if isinstance(index, Request) or (isinstance(index, np.ndarray) and index.ndim):
             return self.as_batch(self.rows_at(index))
         draws = np.array([range(len(self))[operator.index(index)]], np.int64)
-        return only_row(FORMATS[self.batch_format](self.read(draws)))
+        return rows_of(FORMATS[self.batch_format](self.read(draws)))[0]
+
+    def __getitems__(self, indexes: Sequence[Any]) -> Any:
+        """What a DataLoader other than ours calls."""
+        if isinstance(first := indexes[0], Whole):
+            if first.asked is None:
+                raise UserError(
+                    "Accelerate deals batches out in another way than this loader does. Leave "
+                    "split_batches off or, for tensor or context parallelism, loop over "
+                    "iter_batches(rank=, world_size=) with the data-parallel ranks."
+                )
+            return self[first.asked]
+        if self.would_lose:
+            warnings.warn(
+                f"train_dataset is only the rows end to end, so a loader of its own ignores "
+                f"{self.would_lose}. Hand over ordered_dataset() instead.",
+                stacklevel=1,
+            )
+        return [self[index] for index in indexes]
 
     def rows_at(self, asked: NDArray[np.int64] | Request) -> TokenRows:
         """What a sampler asks for: these draws, or a filler."""
@@ -82,6 +109,12 @@ class RowDataset(Dataset[Batch], ABC):
             warnings.warn(_NO_TARGET, stacklevel=1)
         if items is not None:
             rows.extras = {"num_items_in_batch": items}
+        if self.tells_origin:
+            pieces = draws.clip(0)[
+                slice(None) if cut is None else cut.places(self.layout.seq_len)[0]
+            ]
+            sources, indexes = map(torch.from_numpy, self.origins(pieces))
+            rows.extras = (rows.extras or {}) | {"source_index": sources, "row_index": indexes}
         return rows
 
     def as_batch(self, rows: TokenRows) -> Batch:
@@ -89,7 +122,7 @@ class RowDataset(Dataset[Batch], ABC):
         if not (rows.extras and isinstance(batch, dict)):
             return batch
         # `self.log` finds the batch size ambiguous if anything else comes after a tensor.
-        return rows.extras | {k: v for k, v in batch.items() if not torch.is_tensor(v)} | batch
+        return dict(sorted((batch | rows.extras).items(), key=lambda one: torch.is_tensor(one[1])))
 
     def targets_in(self, asked: Request) -> int:
         """How many tokens these rows have to predict, found without reading one."""
@@ -126,6 +159,8 @@ class ChunkedDataset(RowDataset):
     drops_targetless: bool = False
     # Whether its documents are conversations, each of which has a target.
     is_chat: bool = False
+    # Its place among a mixture's sources.
+    number: int = 0
 
     def __post_init__(self) -> None:
         self.is_remote = self.store.is_remote
@@ -159,6 +194,9 @@ class ChunkedDataset(RowDataset):
     @property
     def by_source(self) -> dict[str, "ChunkedDataset"]:
         return {"": self}
+
+    def origins(self, draws: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        return np.full_like(draws, self.number), draws % len(self)
 
     def read(self, draws: NDArray[np.int64], is_blank: bool = False) -> TokenRows:
         return read_rows(self.store, self.rows, self.layout, self.spans(draws), is_blank)

@@ -38,6 +38,12 @@ class Request(NamedTuple):
     items: float | None = None
 
 
+class Whole(NamedTuple):
+    """Stands for each row of a batch, where a list of rows is expected. None is another rank's."""
+
+    asked: NDArray[np.int64] | Request | None
+
+
 def deal(order: Order, stretch: Stretch, batches: range, rank: int) -> Iterator[NDArray[np.int64]]:
     """One rank's draws for each of these global batches."""
     size, global_size = stretch.pace.batch_size, stretch.pace.global_batch

@@ -1,5 +1,6 @@
 """DataLoaders that fetch a whole batch with one call to the dataset."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from torch.utils.data import DataLoader
 from ..storage import ReadAhead
 from .batches import Batch, warn_of_flash
 from .dataset import RowDataset
-from .samplers import EpochSampler, PredictSampler, RankSampler
+from .samplers import EpochSampler, PredictSampler, RankSampler, WholeBatches
+from .state import DataState
 
 # How far a loader reads ahead from a URL: the least of these, but two batches at any rate.
 _AHEAD_BATCHES, _AHEAD_ROWS, _AHEAD_TOKENS = 64, 512, 2**21
@@ -31,6 +33,19 @@ class Workers(NamedTuple):
 
 
 class BatchLoader(DataLoader[Batch]):
+    sampler: Any
+    # It is made around a sampler of batches, and `batch_sampler` is only for others to read.
+    _auto_collation = False
+
+    @property
+    def batch_sampler(self) -> WholeBatches:
+        return WholeBatches(self.sampler)
+
+    @batch_sampler.setter
+    def batch_sampler(self, value: Any) -> None:
+        # Fabric copies a loader's attributes.
+        vars(self)["batch_sampler"] = value
+
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # Lazy: Lightning calls iter() before it restores a checkpoint, and workers would prefetch.
         if isinstance(self.dataset, RowDataset) and self.dataset.is_remote:
@@ -43,6 +58,44 @@ class BatchLoader(DataLoader[Batch]):
         else:
             # The stock iterator's bookkeeping takes a third as long as the gather itself.
             yield from map(self.dataset.__getitem__, self.sampler)
+
+
+class EpochLoader(BatchLoader):
+    """It counts the batches that it hands over, since its sampler runs ahead of them."""
+
+    def set_epoch(self, epoch: int) -> None:
+        self.sampler.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        epochs, run, ticket = self.sampler.epochs, None, self.sampler.epochs.iterations.join()
+        for batch in super().__iter__():
+            if run is None:
+                run, epoch = self.sampler.run, self.sampler.epoch_of_run
+                stop = run.step + run.batches_left()
+                if epochs.iterations.is_oldest(ticket):
+                    epochs.run, epochs.is_bypassed = run, False
+            run.steps_taken += 1
+            if run.step == stop:
+                del ticket
+                self.set_epoch(epoch + 1)
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `Trainer.fit` saves of a loader."""
+        run = self.sampler.epochs.run
+        return run.state().to_dict() if run else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.sampler.epochs.saved:  # a DataModule has passed its state on
+            return
+        saved = DataState.from_dict(state_dict) if state_dict else None
+        self.sampler.epochs.resume_from(saved)
+        if saved is None or saved.cursor.epoch_rows:
+            warnings.warn(
+                "A bare loader cannot see the optimizer's steps, so this resume may not be exact. "
+                "Give the Trainer the DataModule itself, as datamodule=.",
+                stacklevel=1,
+            )
 
 
 def batch_loader(
@@ -76,7 +129,7 @@ def _read_ahead(dataset: RowDataset, sampler: Any) -> Iterator[Batch]:
     """On threads, since the time goes in waiting. The first batch has the network to itself."""
     draws = iter(sampler)
     # A sampler moves on to its next epoch when it runs out, so that waits for the last batch.
-    coming = islice(draws, len(sampler) if isinstance(sampler, EpochSampler) else None)
+    coming = _up_to_the_end(draws, sampler) if isinstance(sampler, EpochSampler) else draws
     for first in map(dataset.rows_at, islice(coming, 1)):
         depth = min(
             _AHEAD_BATCHES, _AHEAD_ROWS // len(first.tokens), _AHEAD_TOKENS // first.tokens.size
@@ -84,6 +137,13 @@ def _read_ahead(dataset: RowDataset, sampler: Any) -> Iterator[Batch]:
         rest = ReadAhead(dataset.rows_at, coming, max(2, depth))
         yield from map(dataset.as_batch, chain([first], rest))
     yield from map(dataset.__getitem__, draws)
+
+
+def _up_to_the_end(draws: Iterator[Any], sampler: EpochSampler) -> Iterator[Any]:
+    for first in islice(draws, 1):
+        count = sampler.run.batches_left() if sampler.run else len(sampler)
+        yield first
+        yield from islice(draws, count - 1)
 
 
 def _pinned(batch: Batch) -> Batch:

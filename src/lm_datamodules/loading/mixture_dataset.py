@@ -46,6 +46,12 @@ class MixtureDataset(RowDataset):
             lengths[which] = dataset.lengths(own)
         return lengths
 
+    def origins(self, draws: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        sources, indexes = np.empty_like(draws), np.empty_like(draws)
+        for which, dataset, own in self._divided(draws):
+            sources[which], indexes[which] = dataset.origins(own)
+        return sources, indexes
+
     def _divided(self, draws: NDArray[np.int64]) -> Iterator[tuple[Any, ChunkedDataset, Any]]:
         """For each source among `draws`: which they are, its dataset, and its own draws."""
         numbers, own = self.locate(draws)

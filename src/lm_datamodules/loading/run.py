@@ -145,6 +145,10 @@ class Run(BaseRun):
         self.timeline.continue_from(cursor, pace)
         self._origin = None
 
+    def batches_left(self) -> int:
+        """In this epoch."""
+        return sum(len(batches) for _, batches in self.timeline.rest_of_epoch(self.step))
+
     def accumulation(self, step: int) -> int:
         return self.timeline.stretch_at(step).pace.accumulation
 

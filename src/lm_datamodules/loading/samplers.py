@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from .dealing import FILLER
+from .dealing import FILLER, Whole
+from .epochs import Epochs
 from .ranks import Ranks
 from .run import BaseRun, Course, Run
 
@@ -38,20 +38,31 @@ class EpochSampler(RankSampler):
     """Training rows with no Trainer: each full iteration is the next epoch, unless one is set."""
 
     def __init__(
-        self, course: Course, batch_size: int, ranks: Callable[[], Ranks], epoch: int = 0
+        self,
+        course: Course,
+        batch_size: int,
+        ranks: Callable[[], Ranks],
+        epochs: Epochs | None = None,
     ) -> None:
         super().__init__(batch_size, ranks)
-        self.epoch = epoch
+        self.epochs = epochs or Epochs()
+        self.epoch = self.epochs.number
+        # That of the iteration which began last.
+        self.run: Run | None = None
+        self.epoch_of_run = self.epoch
         self._course = course
 
     def __len__(self) -> int:
         return self._course.order.epoch_rows // (self.num_replicas * self.batch_size)
 
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = self.epochs.number = epoch
+
     def __iter__(self) -> Iterator[Any]:
-        run, epoch = Run(replace(self._course, skips=())), self.epoch
-        run.begin(self.num_replicas, self.batch_size)
-        yield from chain.from_iterable(run.steps(epoch * len(self), self.rank))
-        self.epoch = epoch + 1
+        epoch = self.epoch_of_run = self.epochs.number = self.epoch
+        run = self.run = self.epochs.start(self._course, self.num_replicas, self.batch_size)
+        yield from chain.from_iterable(run.steps(run.step, self.rank))
+        self.epoch = self.epochs.number = epoch + 1
 
 
 class EndlessSampler(RankSampler):
@@ -129,3 +140,32 @@ class PredictSampler(RankSampler):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(range(self.rank, self.rows, self.num_replicas))
+
+
+class WholeBatches:
+    """A sampler in the form of a `batch_sampler`, for those who rebuild a loader around one."""
+
+    def __init__(self, sampler: RankSampler) -> None:
+        self.sampler, self.batch_size = sampler, sampler.batch_size
+        self._shares = 1
+
+    @property
+    def drop_last(self) -> bool:
+        """Accelerate asks this when it is about to keep one batch in every so many for its rank."""
+        self._shares = self.sampler.num_replicas
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        if isinstance(self.sampler, EpochSampler):
+            self.sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return len(self.sampler) * self._shares
+
+    def __iter__(self) -> Iterator[list[Whole]]:
+        if isinstance(self.sampler, EpochSampler):
+            self.sampler.epochs.is_bypassed = True
+        mine = self.sampler.rank % self._shares
+        for asked in self.sampler:
+            for share in range(self._shares):
+                yield [Whole(asked if share == mine else None)] * self.batch_size

@@ -109,7 +109,7 @@ class StagedRun(BaseRun):
             leg, whole = leg_at(self.legs, now), self.whole(now)
             items = self._items(whole, leg.ranks * leg.accumulation)
             shares = (leg.share(number, rank) for number in range(leg.accumulation))
-            yield [self._part(whole, share)._replace(items=items) for share in shares]
+            yield [self.part(whole, share)._replace(items=items) for share in shares]
 
     def rows_by_source(self, step: int) -> dict[str, tuple[int, float]]:
         """The rows and the passes that each source has given before `step`."""
@@ -151,7 +151,8 @@ class StagedRun(BaseRun):
         self._is_resumed = True
         return position
 
-    def _part(self, whole: Request, share: range) -> Request:
+    def part(self, whole: Request, share: range) -> Request:
+        """These of a step's rows."""
         assert whole.cut is not None
         length, first, _ = whole.cut
         if not share:
