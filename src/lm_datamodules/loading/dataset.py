@@ -46,6 +46,7 @@ class RowDataset(Dataset[Batch], ABC):
     tells_origin: bool = False
     # What another loader would miss by drawing these rows itself.
     would_lose: str = ""
+    _epoch: int | None = None
 
     @property
     @abstractmethod
@@ -96,6 +97,14 @@ class RowDataset(Dataset[Batch], ABC):
                 stacklevel=1,
             )
         return [self[index] for index in indexes]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Accelerate tells only the dataset, once it has wrapped our sampler twice for a resume."""
+        self._epoch = epoch
+
+    def take_epoch(self) -> int | None:
+        epoch, self._epoch = self._epoch, None
+        return epoch
 
     def rows_at(self, asked: NDArray[np.int64] | Request) -> TokenRows:
         """What a sampler asks for: these draws, or a filler."""

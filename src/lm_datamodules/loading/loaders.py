@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from ..storage import ReadAhead
 from .batches import Batch, warn_of_flash
 from .dataset import RowDataset
-from .samplers import EpochSampler, PredictSampler, RankSampler, WholeBatches
+from .samplers import EpochSampler, PredictBatches, PredictSampler, RankSampler, WholeBatches
 from .state import DataState
 
 # How far a loader reads ahead from a URL: the least of these, but two batches at any rate.
@@ -70,14 +70,13 @@ class EpochLoader(BatchLoader):
         epochs, run, ticket = self.sampler.epochs, None, self.sampler.epochs.iterations.join()
         for batch in super().__iter__():
             if run is None:
-                run, epoch = self.sampler.run, self.sampler.epoch_of_run
+                run = self.sampler.run
                 stop = run.step + run.batches_left()
                 if epochs.iterations.is_oldest(ticket):
                     epochs.run, epochs.is_bypassed = run, False
             run.steps_taken += 1
             if run.step == stop:
                 del ticket
-                self.set_epoch(epoch + 1)
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,13 +115,15 @@ def predict_loader(
     workers: Workers,
 ) -> DataLoader[Any]:
     indexes: Any = range(sampler.rows)
-    return DataLoader(
+    loader = DataLoader(
         indexes,
-        batch_size=batch_size,
-        sampler=sampler,
+        batch_sampler=PredictBatches(sampler, batch_size, drop_last=False),
         collate_fn=make_batch,
         **workers.loader_arguments(),
     )
+    # Lightning rebuilds the batches around this one, and would shard the stock one itself.
+    vars(loader)["sampler"] = sampler
+    return loader
 
 
 def _read_ahead(dataset: RowDataset, sampler: Any) -> Iterator[Batch]:

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 from .dealing import FILLER, Whole
 from .epochs import Epochs
@@ -49,18 +49,17 @@ class EpochSampler(RankSampler):
         self.epoch = self.epochs.number
         # That of the iteration which began last.
         self.run: Run | None = None
-        self.epoch_of_run = self.epoch
-        self._course = course
+        self.course = course
 
     def __len__(self) -> int:
-        return self._course.order.epoch_rows // (self.num_replicas * self.batch_size)
+        return self.course.order.epoch_rows // (self.num_replicas * self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self.epochs.number = epoch
 
     def __iter__(self) -> Iterator[Any]:
-        epoch = self.epoch_of_run = self.epochs.number = self.epoch
-        run = self.run = self.epochs.start(self._course, self.num_replicas, self.batch_size)
+        epoch = self.epochs.number = self.epoch
+        run = self.run = self.epochs.start(self.course, self.num_replicas, self.batch_size)
         yield from chain.from_iterable(run.steps(run.step, self.rank))
         self.epoch = self.epochs.number = epoch + 1
 
@@ -142,6 +141,22 @@ class PredictSampler(RankSampler):
         return iter(range(self.rank, self.rows, self.num_replicas))
 
 
+class PredictBatches(BatchSampler):
+    """As many batches on each rank as on any other, where the rows allow it with no filler."""
+
+    sampler: PredictSampler
+
+    def __len__(self) -> int:
+        rows = self.sampler
+        return min(len(rows), -(-rows.rows // (rows.num_replicas * self.batch_size)))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rows, left = iter(self.sampler), len(self.sampler)
+        for later_batches in reversed(range(len(self))):
+            left -= (size := min(self.batch_size, left - later_batches))
+            yield [next(rows) for _ in range(size)]
+
+
 class WholeBatches:
     """A sampler in the form of a `batch_sampler`, for those who rebuild a loader around one."""
 
@@ -165,6 +180,8 @@ class WholeBatches:
     def __iter__(self) -> Iterator[list[Whole]]:
         if isinstance(self.sampler, EpochSampler):
             self.sampler.epochs.is_bypassed = True
+            if (told := self.sampler.course.dataset.take_epoch()) is not None:
+                self.sampler.set_epoch(told)
         mine = self.sampler.rank % self._shares
         for asked in self.sampler:
             for share in range(self._shares):
