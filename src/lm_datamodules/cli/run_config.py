@@ -6,10 +6,11 @@ from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, Trainer
-from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
 from .base import ConfigCLI, config_mistakes, require
 from .mistakes import PROGRAM
+from .own_config import narrowed
 
 AddArguments = Callable[[LightningArgumentParser], None]
 
@@ -20,7 +21,7 @@ class RunConfig:
 
     Attributes:
         trainer: The Trainer's arguments. An object among them is a dict with its `class_path`.
-        model: The model's `class_path` and `init_args`, or nothing if the config has none.
+        model: The model's `class_path` and `init_args`, or nothing if it is not needed.
         args: The command's own arguments.
     """
 
@@ -57,6 +58,11 @@ class _RunReader(ConfigCLI):
         before = {action.dest for action in parser._actions}
         self._add_own_arguments(parser)
         self._own = {action.dest for action in parser._actions} - before
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        assert isinstance(args, list)
+        known = {action.dest.partition(".")[0] for action in parser._actions}
+        super().parse_arguments(parser, narrowed(args, known - {"optimizer", "lr_scheduler"}))
 
     def instantiate_classes(self) -> None:
         config = self.config
