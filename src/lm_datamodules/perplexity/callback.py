@@ -20,6 +20,7 @@ from ..reporting import log
 from ..store import load_shared_tokenizer
 from ..tokenization import Tokenizer, TokenizerLike
 from .evaluation import Evaluation, Scoring
+from .monitors import Moment, Monitors, has_validation
 from .overlap import warn_of_overlap
 from .provenance import Provenance, device_name, name_of, precision_of, saved_at
 from .reference import frozen, visiting
@@ -54,7 +55,8 @@ class PerplexityCallback(Callback):
         max_windows: Score only each slice's first so many windows (pages, for
             "harness-wikitext").
         stride: Start a window every so many tokens, and score each token once, the tail too.
-        every_n_steps: In `fit`, run after every so many optimizer steps instead.
+        every_n_steps: In `fit`, run after every so many optimizer steps instead, and also
+            whenever a callback that monitors a score is about to read it.
         prefix: Keys are `<prefix>/<slice>`. Two callbacks that score one slice need two prefixes.
         batch_size: Windows in each forward pass, per device. It changes only the rounding.
         start_with_bos: Start every window with one unscored BOS, for a model that relies on it.
@@ -123,11 +125,14 @@ class PerplexityCallback(Callback):
         check_flags(self, "check_overlap")
         self._scoring: Scoring | None = None
         self._step_before_batch = 0
+        # Only in a fit that goes by `every_n_steps`.
+        self._monitors: Monitors | None = None
+        self._latest: tuple[int, dict[str, float]] | None = None
         self.results = PerplexityResults()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Download and tokenize the slices, once on each node."""
-        self._scoring = None
+        self._scoring = self._monitors = self._latest = None
         if stage == "predict":
             return
         self._refuse_shared_keys(trainer)
@@ -148,7 +153,9 @@ class PerplexityCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Free the windows."""
-        self._scoring = None
+        if self._monitors:
+            self._monitors.release()
+        self._scoring = self._monitors = None
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -168,6 +175,10 @@ class PerplexityCallback(Callback):
         """Refuse an unfit model before training. In `setup` it may not have been built yet."""
         self._ready(trainer, pl_module)
         model_losses(pl_module, self._logits_fn)
+        if self._every_n_steps is not None:
+            fields = ("", *(f"/{field}" for field in _COMPARED))
+            keys = {key + field for key in self._keys.values() for field in fields}
+            self._monitors = Monitors(trainer, keys)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """Note the step, since under accumulation not every batch moves it."""
@@ -176,27 +187,32 @@ class PerplexityCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
     ) -> None:
-        """Run if `every_n_steps` is due."""
-        if self._every_n_steps is None:
+        """Run if `every_n_steps` is due, or a checkpoint is."""
+        if self._every_n_steps is None or self._monitors is None:
             return
         interval = min(self._every_n_steps, _dev_batches(trainer) or self._every_n_steps)
-        if trainer.global_step // interval > self._step_before_batch // interval:
-            metrics = self._run(trainer, pl_module)
-            # `log` would drop the values of a step that log_every_n_steps does not divide.
+        is_due = trainer.global_step // interval > self._step_before_batch // interval
+        if is_due or self._monitors.will_read(trainer, "batch"):
+            metrics = self._of_this_step(trainer, pl_module)
             self._log(pl_module, metrics, logger=False, on_step=True, on_epoch=False)
-            for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=trainer.global_step - 1)
+        if is_due:
+            self._monitors.check_for_a_stop(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Run if no validation will."""
-        is_empty = trainer.val_dataloaders is not None and not sum(trainer.num_val_batches)
-        if self._every_n_steps is None and (not trainer.enable_validation or is_empty):
+        if self._monitors:
+            self._monitors.mute_at_epoch_end(trainer)
+            self._refresh(trainer, pl_module, "epoch")
+        elif not has_validation(trainer):
             self._run_and_log(trainer, pl_module)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Run, except in the sanity check or where `every_n_steps` sets the pace."""
-        goes_by_steps = self._every_n_steps is not None and trainer.state.fn == "fit"
-        if not trainer.sanity_checking and not goes_by_steps:
+        if trainer.sanity_checking:
+            return
+        if self._monitors:
+            self._refresh(trainer, pl_module, "validation")
+        else:
             self._run_and_log(trainer, pl_module)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -310,6 +326,19 @@ class PerplexityCallback(Callback):
     def _log(self, pl_module: LightningModule, metrics: dict[str, float], **options: Any) -> None:
         for key, value in metrics.items():
             pl_module.log(key, value, prog_bar=key in self._keys.values(), **options)
+
+    def _of_this_step(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, float]:
+        if self._latest is None or self._latest[0] != trainer.global_step:
+            self._latest = trainer.global_step, self._run(trainer, pl_module)
+            # `log` would drop the values of a step that log_every_n_steps does not divide.
+            for logger in trainer.loggers:
+                logger.log_metrics(self._latest[1], step=max(trainer.global_step - 1, 0))
+        return self._latest[1]
+
+    def _refresh(self, trainer: Trainer, pl_module: LightningModule, moment: Moment) -> None:
+        if self._monitors and self._monitors.will_read(trainer, moment):
+            metrics = self._of_this_step(trainer, pl_module)
+            self._log(pl_module, metrics, logger=False, sync_dist=True, reduce_fx="max")
 
     def _run_and_log(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # All ranks hold the same values. Lightning warns unless they are synced, and max is exact.

@@ -1,0 +1,73 @@
+"""When `ModelCheckpoint` and `EarlyStopping` are about to read a score. Lightning has no hook."""
+
+from collections.abc import Collection
+from typing import Literal
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from ..reporting import log
+
+Moment = Literal["batch", "validation", "epoch"]
+
+
+def has_validation(trainer: Trainer) -> bool:
+    is_empty = trainer.val_dataloaders is not None and not sum(trainer.num_val_batches)
+    return trainer.enable_validation and not is_empty
+
+
+class Monitors:
+    """The callbacks of one fit that read any of `keys`."""
+
+    def __init__(self, trainer: Trainer, keys: Collection[str]) -> None:
+        self._savers = [
+            one
+            for one in trainer.checkpoint_callbacks
+            if isinstance(one, ModelCheckpoint)
+            and (one.monitor in keys or any(f"{{{key}" in (one.filename or "") for key in keys))
+        ]
+        self._stoppers = [one for one in trainer.early_stopping_callbacks if one.monitor in keys]
+        self._muted: list[EarlyStopping] = []
+        if trainer.is_global_zero and any(one._train_time_interval for one in self._savers):
+            log.warning(
+                "A ModelCheckpoint that saves by train_time_interval gets the latest perplexity, "
+                "which may be that of earlier weights. Give it every_n_train_steps instead."
+            )
+
+    def will_read(self, trainer: Trainer, moment: Moment) -> bool:
+        if any(_will_save(one, trainer, moment) for one in self._savers):
+            return True
+        if moment == "batch" or not has_validation(trainer):
+            return False
+        return any(one._check_on_train_epoch_end == (moment == "epoch") for one in self._stoppers)
+
+    def check_for_a_stop(self, trainer: Trainer) -> None:
+        """With no validation to set the pace, patience counts the evaluations."""
+        if not has_validation(trainer):
+            for one in self._stoppers:
+                one._run_early_stopping_check(trainer)
+
+    def mute_at_epoch_end(self, trainer: Trainer) -> None:
+        """Or one evaluation would count twice, and an epoch with none would fail."""
+        if not has_validation(trainer):
+            for one in self._stoppers:
+                if one._check_on_train_epoch_end:
+                    one._check_on_train_epoch_end = False
+                    self._muted.append(one)
+
+    def release(self) -> None:
+        while self._muted:
+            self._muted.pop()._check_on_train_epoch_end = True
+
+
+def _will_save(saver: ModelCheckpoint, trainer: Trainer, moment: Moment) -> bool:
+    if saver._should_skip_saving_checkpoint(trainer):
+        return False
+    if moment == "batch":
+        steps = saver._every_n_train_steps
+        return steps > 0 and trainer.global_step % steps == 0
+    if saver._should_save_on_train_epoch_end(trainer) != (moment == "epoch"):
+        return False
+    if moment == "validation" and saver._defer_save_until_validation:
+        return True
+    return bool(saver.every_n_epochs and (trainer.current_epoch + 1) % saver.every_n_epochs == 0)
