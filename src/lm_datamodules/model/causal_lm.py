@@ -22,6 +22,7 @@ from ..lightning_internals import restart_validation, trainer_of
 from ..loading.batches import IGNORED
 from .generation import continue_prompts
 from .networks import build_network, plain_config
+from .source_losses import SourceLosses
 from .step_mean import StepMean
 
 Batch = Mapping[str, Any] | Sequence[Tensor]
@@ -32,6 +33,7 @@ class CausalLM(LightningModule):
 
     It logs `train/loss`, `val/loss`, `val/perplexity`, `test/loss` and `test/perplexity`, each a
     mean over the tokens of all ranks. With several loaders it adds `val/<name>/loss` and so on.
+    On a mixture that has `with_origin=True` it adds `train/<source>/loss`.
 
     A checkpoint holds the config of a Transformers model and of its PEFT adapters, so
     `load_from_checkpoint(path)` needs nothing else. For any other module, pass `model=` again.
@@ -122,6 +124,10 @@ class CausalLM(LightningModule):
         items = batch.get("num_items_in_batch") if isinstance(batch, Mapping) else None
         loss, mean = add_callback(self.trainer, StepMean).add(self.trainer, losses, scored, items)
         self.log("train/loss", mean, prog_bar=True, batch_size=len(losses))
+        sources = batch.get("source_index") if isinstance(batch, Mapping) else None
+        if sources is not None and any(names := self._from_datamodule("source_names") or ()):
+            by_source = add_callback(self.trainer, SourceLosses)
+            by_source.add(self.global_step, names, sources, losses, scored)
         return loss
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
