@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.distributed import _InfiniteBarrier
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -43,6 +45,12 @@ def wraps_weights(trainer: Trainer) -> bool:
     return not (is_bare or isinstance(wrapper, DistributedDataParallel))
 
 
+def shards_weights(trainer: Trainer) -> bool:
+    """Whether a forward pass on one rank waits for the others."""
+    is_sharded = isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy)
+    return is_sharded or bool(getattr(trainer.strategy, "zero_stage_3", False))
+
+
 def call_in_strategy(trainer: Trainer, function: Callable[..., T], *tensors: Tensor) -> T:
     """Call `function` inside the wrapper that gathers sharded weights, if there is one."""
     if not wraps_weights(trainer):
@@ -70,6 +78,37 @@ def steps_taken(trainer: Trainer) -> int:
     batches: Any = trainer.fit_loop.epoch_loop.batch_progress.total
     # A batch that `on_train_batch_start` turns down counts as processed, but not as started.
     return int(min(batches.started, batches.processed))
+
+
+def fetches_for_itself(trainer: Trainer) -> bool:
+    step = trainer.lightning_module.training_step
+    return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+
+
+def has_fetched_one_batch_a_call(trainer: Trainer) -> bool:
+    loop: Any = trainer.fit_loop
+    return bool(loop._data_fetcher.fetched == loop.epoch_loop.batch_progress.current.ready)
+
+
+def calls_made(checkpoint: dict[str, Any]) -> tuple[int, int]:
+    """The calls of `training_step` that have returned: in all, and in the checkpoint's epoch."""
+    batches = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    return batches["total"]["processed"], batches["current"]["processed"]
+
+
+def cap_batch_size_search(trainer: Trainer, largest: int) -> None:
+    """The search doubles any size below the dataset's length, though the double may not fit."""
+    loop: Any = trainer.fit_loop
+    loader, progress = loop._combined_loader, loop.epoch_loop.batch_progress
+
+    def length() -> int:
+        # After a trial that ran out of memory, it must go on to a smaller size.
+        has_failed = progress.current.ready > progress.current.completed
+        return largest + 1 if has_failed else largest // 2 + 1
+
+    # A trial runs with no callbacks, while a fit always has ours.
+    if not trainer.callbacks:  # type: ignore[attr-defined]
+        loader._dataset_length = length
 
 
 def epoch_has_ended(checkpoint: dict[str, Any]) -> bool:

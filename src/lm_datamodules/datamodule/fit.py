@@ -7,8 +7,10 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from .. import lightning_internals as internals
+from ..loading.batches import Batch
 from ..loading.loaders import BatchLoader
 from ..loading.ranks import Ranks, tell
 from ..loading.run import Course, Run, pace_for
@@ -33,6 +35,11 @@ def resumed_epoch(cursor: Cursor, checkpoint: dict[str, Any]) -> tuple[int, int]
     # A skip, or `on_train_batch_start`, may have ended the epoch early.
     has_ended = cursor.epoch_rows and internals.epoch_has_ended(checkpoint)
     return (cursor.epoch + 1, 0) if has_ended else (cursor.epoch, cursor.epoch_rows)
+
+
+def is_before_first_step(state: DataState, checkpoint: dict[str, Any]) -> bool:
+    """Whether the state was loaded by hand and the Trainer saved it unused, as a tuner does."""
+    return bool(state.cursor.step) and checkpoint.get("global_step") == 0
 
 
 class StateFinder(Callback):
@@ -63,9 +70,15 @@ class FitRun(Run):
     def step(self) -> int:
         return internals.steps_taken(self.trainer)
 
-    def pace(self, ranks: int, batch_size: int) -> Pace:
-        accumulation, limit = self.trainer.accumulate_grad_batches, self.trainer.limit_train_batches
-        return pace_for(self.order, ranks, batch_size, accumulation, limit)
+    def pace(self, ranks: int, batch_size: int, accumulation: int | None = None) -> Pace:
+        trainer = self.trainer
+        accumulation = accumulation or trainer.accumulate_grad_batches
+        pace = pace_for(self.order, ranks, batch_size, accumulation, trainer.limit_train_batches)
+        batches = (pace.epoch_limit or self.order.pass_rows) // pace.global_batch
+        if trainer.strategy.handles_gradient_accumulation and 0 < batches % accumulation < batches:
+            # DeepSpeed takes no short step, so the next epoch takes up those batches.
+            return pace._replace(epoch_limit=(batches - batches % accumulation) * pace.global_batch)
+        return pace
 
     def prepare(self, ranks: int, batch_size: int) -> None:
         """Refuse too little text now, and not after the model has been set up."""
@@ -92,19 +105,31 @@ class FitRun(Run):
         state = self.state()
         if "loops" not in checkpoint or not state.stretches:
             return
-        epoch, epoch_rows = resumed_epoch(state.cursor, checkpoint)
-        self.go_on(pace := self.pace(ranks, batch_size), epoch=epoch, epoch_rows=epoch_rows)
+        if is_before_first_step(state, checkpoint):
+            return
+        epoch, epoch_rows = self._resumed_epoch(state.cursor, checkpoint)
+        pace = self.pace(ranks, batch_size, _accumulation_in(self.trainer, epoch))
+        self.go_on(pace, epoch=epoch, epoch_rows=epoch_rows)
         cursor = self.timeline.cursor(state.cursor.step)
         self._owes_epoch_end = cursor.epoch > epoch
         self._resumes_mid_epoch = cursor.epoch_rows > 0
-        place = cursor.step, cursor.epoch, _batch_index(cursor, pace)
+        if self._resumes_mid_epoch and self.trainer.overfit_batches:  # type: ignore[attr-defined]
+            warnings.warn(
+                "With overfit_batches, a resumed epoch starts again at its first batch, so this "
+                "resume is not exact. Resume from a checkpoint saved at the end of an epoch.",
+                stacklevel=1,
+            )
+        place = self._place(cursor, pace, checkpoint)
         accumulation = state.stretches[-1].pace.accumulation
         internals.rewrite_counters(self.trainer, checkpoint, *place, accumulation)
 
     def start_epoch(self, ranks: int, batch_size: int) -> int:
         """Plan the epoch that is about to start, and return its length in Lightning's count."""
-        trainer, step, pace = self.trainer, self.step, self.pace(ranks, batch_size)
-        if step and not self._has_history:
+        trainer = self.trainer
+        # A schedule sets it in a hook that Lightning leaves out when it resumes mid-epoch.
+        trainer.accumulate_grad_batches = _accumulation_in(trainer, trainer.current_epoch)
+        step, pace = self.step, self.pace(ranks, batch_size)
+        if internals.steps_taken(trainer) and not self._has_history:
             tell(NO_STATE, logging.WARNING)
         self._has_history = True
         self.go_on(pace, step=step)
@@ -119,12 +144,28 @@ class FitRun(Run):
         if self._owes_epoch_end:
             _step_epoch_schedulers(trainer)
         self._resumes_mid_epoch = self._owes_epoch_end = False
-        index = _batch_index(self.timeline.cursor(step), pace)
+        index = self._first_index(self.timeline.cursor(step), pace)
         if index == 0:
             internals.start_epoch_afresh(trainer)
         length = index + sum(len(batches) for _, batches in self.timeline.rest_of_epoch(step))
         internals.resize_epoch(trainer, length)
+        internals.cap_batch_size_search(trainer, self.order.epoch_rows // ranks)
         return length
+
+    def on_fetch(self) -> None:
+        """The loader is about to hand over a batch."""
+
+    def _resumed_epoch(self, cursor: Cursor, checkpoint: dict[str, Any]) -> tuple[int, int]:
+        return resumed_epoch(cursor, checkpoint)
+
+    def _place(
+        self, cursor: Cursor, pace: Pace, checkpoint: dict[str, Any]
+    ) -> tuple[int, int, int]:
+        """The step, epoch and batch index at which Lightning goes on."""
+        return cursor.step, cursor.epoch, _batch_index(cursor, pace)
+
+    def _first_index(self, cursor: Cursor, pace: Pace) -> int:
+        return _batch_index(cursor, pace)
 
 
 class FitSampler(EpochSampler):
@@ -157,11 +198,25 @@ class FitSampler(EpochSampler):
 class FitLoader(BatchLoader):
     """The state is the DataModule's. These methods only tell Lightning that it can resume."""
 
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        run = getattr(self.sampler, "_run", None)
+        for batch in super().__iter__():
+            if isinstance(run, FitRun) and internals.is_training_on(run.trainer, self.sampler):
+                run.on_fetch()
+            yield batch
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
+
+
+def _accumulation_in(trainer: Any, epoch: int) -> int:
+    schedules = [one for one in trainer.callbacks if isinstance(one, GradientAccumulationScheduler)]
+    if schedules:
+        return schedules[-1].get_accumulate_grad_batches(epoch)
+    return int(trainer.accumulate_grad_batches)
 
 
 def _batch_index(cursor: Cursor, pace: Pace) -> int:

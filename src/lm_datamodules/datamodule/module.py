@@ -79,6 +79,11 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
+        if any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__):
+            raise UserError(
+                f"{type(self).__name__} needs the Trainer of lightning, not of pytorch_lightning. "
+                'Write "import lightning.pytorch as pl", for the model and the callbacks too.'
+            )
         vars(self)["trainer"] = trainer
         # Before Lightning warns that nothing says when the fit ends.
         if trainer and self.stages and trainer.state.fn == "fit" and trainer.max_epochs is None:
@@ -443,6 +448,14 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     def _predict_loader(self, make_batch: Any, rows: int) -> DataLoader[Any]:
         size = self.eval_batch_size or self.batch_size
+        is_sharded = self.trainer and self._running and internals.shards_weights(self.trainer)
+        if is_sharded and EvalSampler(rows, size, self._ranks).needs_filler:
+            ranks = self._ranks().size
+            raise UserError(
+                f"With sharded weights all ranks must predict as many batches, and {rows:,} rows "
+                f"in batches of {size} do not go round {ranks} ranks. "
+                + ("Raise eval_batch_size." if rows > ranks else "Predict on fewer devices.")
+            )
         return predict_loader(make_batch, PredictSampler(rows, self._ranks), size, self._workers())
 
     def _course(self) -> Course:

@@ -7,12 +7,14 @@ from typing import Any
 
 from lightning import Trainer
 
+from .. import lightning_internals as internals
 from ..loading.batches import Batch
 from ..loading.epochs import Epochs
 from ..loading.precedence import Precedence, Ticket
 from ..loading.run import BaseRun, Course, Run
 from ..loading.staged_run import StagedRun
 from ..loading.state import DataState
+from .fetching_fit import FetchingFit
 from .fit import FitRun, add_callback
 from .reports import DataReport
 from .staged_fit import StagedFit
@@ -28,6 +30,8 @@ class Progress:
         self.loop: BaseRun | None = None
         # Loaded by hand, for the next run to go on from.
         self.saved: DataState | None = None
+        # What `fit` began from.
+        self._before_fit: DataState | None = None
         # Whether an option has changed since `loop` began.
         self.is_stale = False
         self.epochs = Epochs()
@@ -41,7 +45,15 @@ class Progress:
                 "iter_batches(), or resume with set_epoch() and skip_first_batches() and no state.",
                 stacklevel=1,
             )
-        return run.state() if run else self.saved
+        return self._unspent() or (run.state() if run else self.saved)
+
+    def _unspent(self) -> DataState | None:
+        """What a fit began from, if it has taken no step that counts, as after a tuner's trials."""
+        if self.fit is None or self._before_fit is None:
+            return None
+        trainer: Any = self.fit.trainer
+        has_trained = not trainer.fast_dev_run and internals.steps_taken(trainer)
+        return None if has_trained else self._before_fit
 
     def load(self, state_dict: dict[str, Any]) -> None:
         self.saved = DataState.from_dict(state_dict) if state_dict else None
@@ -56,6 +68,8 @@ class Progress:
         earlier, is_own = self.saved, self.loop is not None
         if self.loop is not None:
             earlier = self.loop.state()
+        elif unspent := self._unspent():
+            earlier = unspent
         elif self.fit is not None and self.fit.step:
             earlier = self.fit.state()
 
@@ -71,15 +85,18 @@ class Progress:
     def start_fit(self, course: Course, trainer: Trainer) -> FitRun | StagedFit:
         """It goes on from a state loaded by hand, or from an earlier fit of the same Trainer."""
         earlier = self.saved
-        if self.fit is not None and self.fit.trainer is trainer and self.fit.step:
+        if unspent := self._unspent():
+            earlier = unspent
+        elif self.fit is not None and self.fit.trainer is trainer and self.fit.step:
             earlier = self.fit.state()
         # First, so that it ends up behind the callback that counts a run's steps.
         report = add_callback(trainer, DataReport)
-        run = StagedFit(trainer, course) if course.stages else FitRun(trainer, course)
+        plain = FetchingFit if internals.fetches_for_itself(trainer) else FitRun
+        run = StagedFit(trainer, course) if course.stages else plain(trainer, course)
         if earlier:
             run.restore(earlier)
         self.fit, self.loop, self.saved = run, None, None
-        report.run = run
+        report.run, self._before_fit = run, earlier
         if course.is_weighted:
             add_callback(trainer, WeightCheck)
         return run

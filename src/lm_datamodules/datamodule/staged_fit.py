@@ -15,7 +15,7 @@ from ..loading.run import Course
 from ..loading.schedule import leg_at
 from ..loading.staged_run import StagedRun
 from ..loading.state import DataState
-from .fit import NO_STATE, StateFinder, add_callback
+from .fit import NO_STATE, StateFinder, add_callback, is_before_first_step
 
 
 class StagedFit(StagedRun):
@@ -29,6 +29,7 @@ class StagedFit(StagedRun):
         add_callback(trainer, _Pacer).run = self
         self._asked = trainer.accumulate_grad_batches, trainer.max_steps, trainer.max_epochs
         self._is_automatic = trainer.lightning_module.automatic_optimization
+        self._fetches_for_itself = internals.fetches_for_itself(trainer)
         # The Trainer's count of steps is ours less this, as after a state was loaded by hand.
         self._ahead = -trainer.global_step
         self._batches = 0
@@ -89,7 +90,11 @@ class StagedFit(StagedRun):
                 "that number.",
                 stacklevel=1,
             )
-        if "loops" in checkpoint and self.legs:
+        if (
+            "loops" in checkpoint
+            and self.legs
+            and not is_before_first_step(self.state(), checkpoint)
+        ):
             step = self.step
             done = 0 if self.is_over(step) else step - self.steps_of_stage(step).start
             self._resumes_mid_epoch = done > 0
@@ -146,6 +151,12 @@ class StagedFit(StagedRun):
             self._set_limits()
 
     def on_batch_end(self) -> None:
+        trainer = self.trainer
+        if self._fetches_for_itself and not internals.has_fetched_one_batch_a_call(trainer):
+            raise UserError(
+                "The stages say what each step takes, so training_step must take one batch a call "
+                "from dataloader_iter. Set the size of a step in the stages."
+            )
         self._batches += 1
         if has_stepped := self._batches == self.trainer.accumulate_grad_batches:
             self._batches, self.steps_taken = 0, self.steps_taken + 1
