@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from lightning import LightningModule, Trainer
 from lightning.fabric.utilities.distributed import _InfiniteBarrier
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
@@ -215,3 +216,33 @@ def is_about_to_log(trainer: Trainer) -> bool:
     """Whether the loggers get what is logged at the end of this training batch."""
     is_due = trainer._logger_connector.should_update_logs or getattr(trainer, "fast_dev_run", False)
     return bool(is_due) and not trainer.fit_loop._should_accumulate()
+
+
+def will_save(saver: ModelCheckpoint, trainer: Trainer, moment: str) -> bool:
+    """Whether it is about to, at the end of this "batch", "validation" or "epoch"."""
+    if saver._should_skip_saving_checkpoint(trainer):
+        return False
+    if moment == "batch":
+        steps = saver._every_n_train_steps
+        return steps > 0 and trainer.global_step % steps == 0
+    if saver._should_save_on_train_epoch_end(trainer) != (moment == "epoch"):
+        return False
+    if moment == "validation" and saver._defer_save_until_validation:
+        return True
+    return bool(saver.every_n_epochs and (trainer.current_epoch + 1) % saver.every_n_epochs == 0)
+
+
+def saves_by_time(saver: ModelCheckpoint) -> bool:
+    return bool(saver._train_time_interval)
+
+
+def checks_at_epoch_end(stopper: EarlyStopping) -> bool | None:
+    return stopper._check_on_train_epoch_end
+
+
+def set_checks_at_epoch_end(stopper: EarlyStopping, value: bool) -> None:
+    stopper._check_on_train_epoch_end = value
+
+
+def check_for_a_stop(stopper: EarlyStopping, trainer: Trainer) -> None:
+    stopper._run_early_stopping_check(trainer)

@@ -292,3 +292,11 @@ def test_evaluation_batches_name_their_source_too(paths):
     batch = next(iter(loader))
     assert batch["source_index"].tolist() == [1] * 8
     assert (batch["row_index"] + 2000).tolist() == numbers_of(batch)
+
+
+def test_a_trainer_takes_an_evaluation_loader_for_anything(path):
+    data, model = numbered_data(path, val_path=path, batch_size=5), Recorder()
+    predicted = quiet_trainer().predict(model, data.val_dataloader())
+    quiet_trainer().validate(model, data.val_dataloader())
+    assert predicted == model.evaluated
+    assert [row for rows in predicted for row in rows] == list(range(23))

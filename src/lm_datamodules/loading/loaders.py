@@ -37,6 +37,12 @@ class BatchLoader(DataLoader[Batch]):
     # It is made around a sampler of batches, and `batch_sampler` is only for others to read.
     _auto_collation = False
 
+    def __init__(self, dataset: RowDataset, **options: Any) -> None:
+        if (batches := options.pop("batch_sampler", None)) is not None:
+            # Lightning's predict builds a loader again from its parts.
+            options |= {"sampler": batches.sampler, "batch_size": None}
+        super().__init__(dataset, **options)
+
     @property
     def batch_sampler(self) -> WholeBatches:
         return WholeBatches(self.sampler)

@@ -160,7 +160,7 @@ class PredictBatches(BatchSampler):
 class WholeBatches:
     """A sampler in the form of a `batch_sampler`, for those who rebuild a loader around one."""
 
-    def __init__(self, sampler: RankSampler) -> None:
+    def __init__(self, sampler: RankSampler, **_: Any) -> None:
         self.sampler, self.batch_size = sampler, sampler.batch_size
         self._shares = 1
 

@@ -6,6 +6,7 @@ from typing import Literal
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from .. import lightning_internals as internals
 from ..reporting import log
 
 Moment = Literal["batch", "validation", "epoch"]
@@ -28,46 +29,35 @@ class Monitors:
         ]
         self._stoppers = [one for one in trainer.early_stopping_callbacks if one.monitor in keys]
         self._muted: list[EarlyStopping] = []
-        if trainer.is_global_zero and any(one._train_time_interval for one in self._savers):
+        if trainer.is_global_zero and any(map(internals.saves_by_time, self._savers)):
             log.warning(
                 "A ModelCheckpoint that saves by train_time_interval gets the latest perplexity, "
                 "which may be that of earlier weights. Give it every_n_train_steps instead."
             )
 
     def will_read(self, trainer: Trainer, moment: Moment) -> bool:
-        if any(_will_save(one, trainer, moment) for one in self._savers):
+        if any(internals.will_save(one, trainer, moment) for one in self._savers):
             return True
         if moment == "batch" or not has_validation(trainer):
             return False
-        return any(one._check_on_train_epoch_end == (moment == "epoch") for one in self._stoppers)
+        return any(
+            internals.checks_at_epoch_end(one) == (moment == "epoch") for one in self._stoppers
+        )
 
     def check_for_a_stop(self, trainer: Trainer) -> None:
         """With no validation to set the pace, patience counts the evaluations."""
         if not has_validation(trainer):
             for one in self._stoppers:
-                one._run_early_stopping_check(trainer)
+                internals.check_for_a_stop(one, trainer)
 
     def mute_at_epoch_end(self, trainer: Trainer) -> None:
         """Or one evaluation would count twice, and an epoch with none would fail."""
         if not has_validation(trainer):
             for one in self._stoppers:
-                if one._check_on_train_epoch_end:
-                    one._check_on_train_epoch_end = False
+                if internals.checks_at_epoch_end(one):
+                    internals.set_checks_at_epoch_end(one, False)
                     self._muted.append(one)
 
     def release(self) -> None:
         while self._muted:
-            self._muted.pop()._check_on_train_epoch_end = True
-
-
-def _will_save(saver: ModelCheckpoint, trainer: Trainer, moment: Moment) -> bool:
-    if saver._should_skip_saving_checkpoint(trainer):
-        return False
-    if moment == "batch":
-        steps = saver._every_n_train_steps
-        return steps > 0 and trainer.global_step % steps == 0
-    if saver._should_save_on_train_epoch_end(trainer) != (moment == "epoch"):
-        return False
-    if moment == "validation" and saver._defer_save_until_validation:
-        return True
-    return bool(saver.every_n_epochs and (trainer.current_epoch + 1) % saver.every_n_epochs == 0)
+            internals.set_checks_at_epoch_end(self._muted.pop(), True)
