@@ -151,7 +151,9 @@ def test_a_conversation_has_the_templates_ids_and_no_others(record):
 
 def test_an_unanswered_conversation_predicts_but_does_not_train(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"messages": TURNS}, {"messages": TURNS[:3]}])
-    data = PromptDM(path, tokenizer="byte", chat_template=TEMPLATE, split=(1, 0))
+    # The byte tokenizer has no special token that text can spell.
+    template = TEMPLATE.replace("{{ bos_token }}", "").replace("{{ eos_token }}", "")
+    data = PromptDM(path, tokenizer="byte", chat_template=template, split=(1, 0))
     assert [batch["targets"] for batch in data.predict_dataloader()] == [["So", ""]]
     with pytest.raises(UserError, match=r"a.jsonl, line 2: .* no answer"):
         data.setup("fit")
