@@ -300,3 +300,14 @@ def test_a_trainer_takes_an_evaluation_loader_for_anything(path):
     quiet_trainer().validate(model, data.val_dataloader())
     assert predicted == model.evaluated
     assert [row for rows in predicted for row in rows] == list(range(23))
+
+
+def test_what_cannot_be_exact_warns(path):
+    data = numbered_data(path, batch_size=2)
+    with pytest.warns(UserWarning, match="left unfinished, as by limit_train_batches"):
+        quiet_trainer(max_epochs=2, limit_train_batches=3).fit(Recorder(), Wrapper(data))
+    data.load_state_dict(data.state_dict())
+    with pytest.warns(UserWarning, match="whatever state was loaded"):
+        data.ordered_dataset()
+    with pytest.warns(UserWarning, match="ignores skip_steps"):
+        numbered_data(path, skip_steps=[(1, 2)]).train_dataloader()

@@ -253,6 +253,12 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             world_size: The ranks that share it. By default, all the processes.
         """
         size = self._ranks().size if world_size is None else whole_number("world_size", world_size)
+        if self._progress.saved:
+            warnings.warn(
+                "ordered_dataset() starts from the first row, whatever state was loaded. Let the "
+                "loop skip what it has trained on, or loop over iter_batches().",
+                stacklevel=2,
+            )
         return OrderedDataset(self._course(), self.batch_size, size)
 
     @overridable

@@ -1,5 +1,6 @@
 """Where the training loaders stand when no Trainer counts their steps."""
 
+import warnings
 from copy import deepcopy
 from dataclasses import replace
 
@@ -28,11 +29,19 @@ class Epochs:
 
     def start(self, course: Course, ranks: int, batch_size: int) -> Run:
         """A run at the start of this epoch or, if the saved state lies in it, at that state."""
-        if self.saved and self.run and self._offset is not None:
-            stands = self.run.timeline.cursor(self.run.step)
-            if self.saved.cursor.epoch == stands.epoch == self.number + self._offset - 1:
+        if self.run and self._offset is not None:
+            unfinished = self.run.timeline.cursor(self.run.step).epoch
+            is_left = unfinished == self.number + self._offset - 1
+            if is_left and self.saved and self.saved.cursor.epoch == unfinished:
                 # Lightning's restored counters have cut the resumed epoch short.
                 self.saved, self._offset = self.run.state(), None
+            elif is_left:
+                warnings.warn(
+                    "The last epoch was left unfinished, as by limit_train_batches, so this loader "
+                    "skips the rest of its rows, and a resume will not be exact. Give the Trainer "
+                    "the DataModule itself, or loop over iter_batches().",
+                    stacklevel=1,
+                )
         if self._offset is None:
             self._offset = self.saved.cursor.epoch - self.number if self.saved else 0
         epoch = max(0, self.number + self._offset)
