@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -18,6 +18,8 @@ from .base import Cut, Encoded, Resumed, Tokenizer
 from .cuts import find_cut_points
 from .fast import FastEncoder
 from .probed_cuts import ProbedCuts
+from .word_bounds import WordBounds
+from .words import WordEncoder
 
 _DECIDES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 # Byte-level BPE writes the bytes that do not print as the characters from 256 on.
@@ -54,7 +56,8 @@ class JsonTokenizer(Tokenizer):
         engine = self._engine
         with _loading:
             fast = engine.fast
-        encoded = engine.encode_slowly(texts) if fast is None else engine.encode_with(fast, texts)
+            encode = partial(engine.encode_with, fast) if fast else engine.encode_without_fast
+        encoded = encode(texts)
         if Resumed not in map(type, texts):
             return encoded
         ids, offsets = encoded
@@ -173,6 +176,17 @@ class _Engine:
             added = [token.content for token in self.reference.get_added_tokens_decoder().values()]
         fast = loading.result()
         return fast if fast and fast.agrees_with(self.encode_slowly, added) else None
+
+    @cached_property
+    def encode_without_fast(self) -> Callable[[list[str]], Encoded]:
+        """A distinct word at a time where that is sure to give the same ids."""
+        part = self.parts()
+        stages = _flattened(part("normalizer")), _flattened(part("pre_tokenizer"))
+        if bounds := WordBounds.of(self.reference, *stages):
+            words = WordEncoder(bounds, self.encode_slowly)
+            if words.agrees([token["content"] for token in part("added_tokens")]):
+                return words.encode_batch
+        return self.encode_slowly
 
     @cached_property
     def cut_points(self) -> re.Pattern[str] | None:

@@ -1,0 +1,97 @@
+"""An encoder that asks `tokenizers` once for each distinct word, as suits T5 and BERT."""
+
+import threading
+from collections.abc import Callable
+from itertools import compress, pairwise, repeat
+from operator import is_
+
+import numpy as np
+
+from .base import Encoded
+from .word_bounds import WordBounds
+
+# In characters. Below this, finding the words costs more than it saves.
+_SMALLEST_BATCH = 2**10
+# With more of a batch than this in new words, it is quicker to encode the texts themselves.
+_MOST_NEW = 0.75
+# `tokenizers` holds about a kilobyte for each word of a call.
+_WORDS_PER_CALL = 2**14
+_LONGEST_KEPT = 128
+_CACHE_BYTES = 64 * 2**20
+# What Python spends on an entry besides its contents.
+_ENTRY_BYTES = 130
+_PROBES = (
+    "",
+    " \n",
+    "The quick  brown fox's 1,234.5\tjumps;\r\n\r\n  THEY'LL f(x)[0] ** -2 ",
+    "a\x04 \x04b \x04 \x00 \x1c\x85 \u00a0\u2028\u3000 \ufeff \ufffd ▁ ▁a a▁ ΟΔΟΣ Σ",
+    "\u0301a \u0301\u0323 e\n\u0301 =\u0338 \u0600 a \u0d4e b \u200d \uff9e \u0e33 ´ ¨ ﬁ İ",
+    "滚滚长江， こんにちは 한국어 \u1112 \u1161 Привет مرحبا नमस्ते 👩\u200d👧 \U0001f3fb",
+    "a" * 300 + " " * 70 + "=" * 130,
+)
+
+
+class WordEncoder:
+    def __init__(self, bounds: WordBounds, reference: Callable[[list[str]], Encoded]) -> None:
+        self._bounds = bounds
+        self._reference = reference
+        # Each word's ids. Threads read it with no lock, so it is replaced and never emptied.
+        self._known: dict[str, bytes] = {}
+        self._known_bytes = 0
+        self._writing = threading.Lock()
+
+    def encode_batch(self, texts: list[str]) -> Encoded:
+        if (size := sum(map(len, texts))) < _SMALLEST_BATCH:
+            return self._reference(texts)
+        return self._by_word(texts, most_new=size * _MOST_NEW)
+
+    def agrees(self, added: list[str]) -> bool:
+        """Whether it passes the probes, which have the `added` tokens in every setting."""
+        texts = [*_PROBES, *(f"{token}a{token} b  {token}  {token}\n" for token in added)]
+        try:
+            expected = self._reference(texts)
+        except Exception:  # `tokenizers` raises a bare one if it has no unknown token to give
+            return False
+        return all(map(np.array_equal, self._by_word(texts, most_new=np.inf), expected))
+
+    def _by_word(self, texts: list[str], most_new: float) -> Encoded:
+        words, text_offsets = self._bounds.split(texts)
+        coded = words.dictionary_encode()
+        distinct = coded.dictionary.to_numpy(zero_copy_only=False).tolist()
+        rows = np.fromiter(map(self._known.get, distinct), object, len(distinct))
+        is_new = list(map(is_, rows, repeat(None)))
+        new = list(compress(distinct, is_new))
+        if sum(map(len, new)) > most_new:
+            return self._reference(texts)
+        rows[np.flatnonzero(is_new)] = np.fromiter(self._learn(new), object, len(new))
+        sizes = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
+        which = coded.indices.to_numpy().astype(np.intp)
+        counts = sizes[which]
+        offsets = np.zeros(len(counts) + 1, np.int64)
+        counts.cumsum(out=offsets[1:])
+        # For each id of the result, its place among the ids of the distinct words.
+        places = np.repeat((sizes.cumsum() - sizes)[which] - offsets[:-1], counts)
+        places += np.arange(len(places))
+        return Encoded(np.frombuffer(b"".join(rows), np.uint32)[places], offsets[text_offsets])
+
+    def _learn(self, words: list[str]) -> list[bytes]:
+        rows: list[bytes] = []
+        for start in range(0, len(words), _WORDS_PER_CALL):
+            some = words[start : start + _WORDS_PER_CALL]
+            ids, offsets = self._reference(some)
+            packed = ids.tobytes()
+            found = [packed[first:stop] for first, stop in pairwise((offsets * 4).tolist())]
+            pairs = zip(some, found, strict=True)
+            self._keep({word: row for word, row in pairs if len(word) <= _LONGEST_KEPT})
+            rows += found
+        return rows
+
+    def _keep(self, entries: dict[str, bytes]) -> None:
+        size = (
+            len(entries) * _ENTRY_BYTES + sum(map(len, entries)) + sum(map(len, entries.values()))
+        )
+        with self._writing:
+            if self._known_bytes + size > _CACHE_BYTES:
+                self._known, self._known_bytes = {}, 0
+            self._known.update(entries)
+            self._known_bytes += size
