@@ -6,6 +6,7 @@ import numpy as np
 from fastokens._native import Tokenizer as Native
 
 from .base import Encoded
+from .sentencepiece import LeadingSpaces, rewrite
 
 _PROBES = (
     "",
@@ -24,20 +25,30 @@ _PROBES = (
 
 
 class FastEncoder:
-    def __init__(self, native: Native, split_special_tokens: bool) -> None:
+    def __init__(
+        self, native: Native, split_special_tokens: bool, spaces: LeadingSpaces | None = None
+    ) -> None:
+        self._spaces = spaces
         self._native = native
         self._split_special_tokens = split_special_tokens
 
     @staticmethod
     def load(spec: str, split_special_tokens: bool) -> "FastEncoder | None":
         """None for a kind of tokenizer that it does not support."""
+        if (rewritten := rewrite(spec, split_special_tokens)) is None:
+            return None
+        spec, spaces = rewritten
         try:
-            return FastEncoder(Native.from_json_str(spec), split_special_tokens)
+            return FastEncoder(Native.from_json_str(spec), split_special_tokens, spaces)
         except ValueError:
             return None
 
     def encode_batch(self, texts: list[str]) -> Encoded | None:
         """None where it gives up, as it does on a byte that the vocabulary lacks."""
+        if self._spaces:
+            if not all(map(self._spaces.can_add_to, texts)):
+                return None
+            texts = self._spaces.add_to(texts)
         try:
             ids, offsets = self._native.encode_batch_flat(texts, False, self._split_special_tokens)
         except ValueError:
@@ -46,6 +57,8 @@ class FastEncoder:
 
     def agrees_with(self, reference: Callable[[list[str]], Encoded], added: list[str]) -> bool:
         """Whether it passes the probes, one of which has the `added` tokens in every setting."""
+        if self._spaces:
+            added = list(filter(self._spaces.can_add_to, added))
         in_context = "".join(f"{token}a{token} b  {token}  {token}\n" for token in added)
         for probe in (*_PROBES, in_context):
             encoded = self.encode_batch([probe])
