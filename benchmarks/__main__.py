@@ -22,7 +22,8 @@ from .plan import SECTIONS, Plan, Row, size_of
 from .results import Results
 from .runner import Runner
 
-_TOKENIZERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"]
+_TOKENIZERS = ["openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"]
+_FORMATS = ["JSONL", "Parquet"]
 
 
 def _positive(text: str) -> int:
@@ -53,6 +54,7 @@ def _arguments() -> argparse.Namespace:
         help="of text; installed packages' .py files make up what --text lacks",
     )
     add("--tokenizers", nargs="+", default=_TOKENIZERS, help="Hub names or folders")
+    add("--formats", nargs="+", choices=_FORMATS, default=_FORMATS, help="to prepare from")
     add("--measures", nargs="+", choices=SECTIONS, default=SECTIONS, help="what to measure")
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="which peers to run")
     add(
@@ -85,6 +87,7 @@ def _save_tokenizer(name: str, scratch: Path) -> bool:
     from .contenders.bare_encoder import accepts
 
     tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
     if tokenizer.eos_token is None:
         raise BenchmarkError(f"{name} has no EOS token to end documents with. Choose another.")
     tokenizer.save_pretrained(folder := tokenizer_folder(scratch, name))
@@ -126,7 +129,7 @@ def _main() -> None:
         scratch, cores = Path(name), len(os.sched_getaffinity(0))
         tokenizers = {each: _save_tokenizer(each, scratch) for each in arguments.tokenizers}
         peers = list(PEERS) if arguments.reuse else arguments.peers
-        plan = Plan(documents, scratch, tokenizers, peers, cores)
+        plan = Plan(documents, scratch, tokenizers, peers, cores, arguments.formats)
         if arguments.reuse:
             results.reuse(arguments.reuse, plan.corpus, cores, arguments.peers)
         sections = [section for section in SECTIONS if section in arguments.measures]

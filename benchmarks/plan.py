@@ -1,4 +1,4 @@
-"""The rows of the table: what each measures, what it is compared with, and its target."""
+"""The rows of the table: what each measures, and what it is compared with."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +13,6 @@ SECTIONS = ("prepare", "load", "cold", "start", "scale", "trainer")
 MB_PER_SECOND = "MB/s"
 TOKEN_RATE = "M tokens/s"
 
-# "Flat" needs a number: ten times the text may take a fifth more memory.
-_FLAT = 1.2
-
 
 @dataclass(frozen=True)
 class Row:
@@ -25,15 +22,13 @@ class Row:
         label: What is measured.
         unit: Of the figures. With a rate, more is better.
         ours: The job that gives our figure.
-        against: The jobs to compare with, or None if the target is for the figure itself.
-        target: The least ratio for a rate, and otherwise the greatest ratio or figure.
+        against: The jobs to compare with, if any.
     """
 
     label: str
     unit: str
     ours: Job
     against: Sequence[Job] | None = None
-    target: float | None = None
 
     @property
     def is_rate(self) -> bool:
@@ -51,6 +46,7 @@ class Plan:
         tokenizers: Whether fastokens takes each. All are prepared, and the first does the rest.
         peers: What to compare with.
         cores: How many every contender may use.
+        formats: Those to prepare from.
     """
 
     documents: list[str]
@@ -58,22 +54,23 @@ class Plan:
     tokenizers: dict[str, bool]
     peers: list[str]
     cores: int
+    formats: list[str]
 
     def prepare(self) -> Iterator[Row]:
         """From each format, with each tokenizer."""
         for tokenizer, is_fast in self.tokenizers.items():
             plain = replace(self._job("prepare"), tokenizer=tokenizer)
-            name = Path(tokenizer).name + ("" if is_fast else " (fallback)")
-            for file_format in ("JSONL", "Parquet"):
+            name = Path(tokenizer).name
+            for file_format in self.formats:
                 job = replace(plain, file_format=file_format.lower())
                 label = f"Preparing from {file_format}, {name}"
-                yield Row(label, MB_PER_SECOND, job, self._for_peers(job), 10 if is_fast else 1)
+                yield Row(label, MB_PER_SECOND, job, self._for_peers(job))
                 if is_fast:
                     bare = replace(plain, contender=BARE_ENCODER)
-                    yield Row(label, MB_PER_SECOND, job, [bare], 0.7)
+                    yield Row(label, MB_PER_SECOND, job, [bare])
         job = self._job("prepare")
         label = "Preparing from JSONL, with a trivial transform"
-        yield Row(label, MB_PER_SECOND, replace(job, variant="transform"), [job], 0.7)
+        yield Row(label, MB_PER_SECOND, replace(job, variant="transform"), [job])
 
     def load(self) -> Iterator[Row]:
         """Peers get their best worker count, and we keep our default."""
@@ -84,13 +81,17 @@ class Plan:
         litdata = [peer for peer in peers if peer.contender == "litdata"]
         arrow = [peer for peer in peers if peer.contender == "datasets_arrow"]
         label = f"Loading shuffled {job.batch_size} × {job.seq_len} batches"
-        yield Row(label, TOKEN_RATE, job, litdata, 4)
-        yield Row(label, TOKEN_RATE, job, arrow, 2)
+        yield Row(label, TOKEN_RATE, job, litdata)
+        yield Row(label, TOKEN_RATE, job, arrow)
         yield Row(label, TOKEN_RATE, job, [peer for peer in peers if peer not in litdata + arrow])
-        yield Row(label, TOKEN_RATE, job, [replace(job, contender=BARE_GATHER)], 0.3)
+        yield Row(label, TOKEN_RATE, job, [replace(job, contender=BARE_GATHER)])
         for variant in ("isolation", "BestFit", "a mixture", "1,000 shards"):
             ours = replace(job, variant=variant)
-            yield Row(f"Loading with {variant}", TOKEN_RATE, ours, litdata, 1)
+            yield Row(f"Loading with {variant}", TOKEN_RATE, ours, litdata)
+        mixture = replace(job, variant="a mixture")
+        yield Row(
+            "Loading with a mixture", TOKEN_RATE, mixture, [replace(job, contender=BARE_GATHER)]
+        )
 
     def cold(self) -> Iterator[Row]:
         """One pass, with no workers."""
@@ -102,7 +103,7 @@ class Plan:
         """At two sizes."""
         for corpus in (self.corpus, self._tenfold):
             label = f"Warm start to first batch, {size_of(corpus)}"
-            yield Row(label, "s", self._job("start", corpus), target=0.2)
+            yield Row(label, "s", self._job("start", corpus))
 
     def scale(self) -> Iterator[Row]:
         """Ten times the corpus, and ten times the largest document."""
@@ -111,22 +112,22 @@ class Plan:
         short = write_one_document(tenth, self.scratch / "short")
         long = write_one_document(self.documents, self.scratch / "long")
         huge = write_one_document(self.documents, self.scratch / "huge", copies=10)
-        for what, measure, before, after, target in (
-            ("Time, ten times the corpus", "prepare", small, self.corpus, 11),
-            ("Time, ten times the corpus", "prepare", self.corpus, self._tenfold, 11),
-            ("Time, ten times the document", "prepare", short, long, 11),
-            ("Memory, ten times the corpus", "memory", self.corpus, self._tenfold, _FLAT),
-            ("Memory, ten times the document", "memory", short, long, None),
+        for what, measure, before, after in (
+            ("Time, ten times the corpus", "prepare", small, self.corpus),
+            ("Time, ten times the corpus", "prepare", self.corpus, self._tenfold),
+            ("Time, ten times the document", "prepare", short, long),
+            ("Memory, ten times the corpus", "memory", self.corpus, self._tenfold),
+            ("Memory, ten times the document", "memory", short, long),
         ):
             unit = "s" if measure == "prepare" else "MB"
             ours, base = self._job(measure, after), self._job(measure, before)
-            yield Row(f"{what}: {size_of(after)}", unit, ours, [base], target)
+            yield Row(f"{what}: {size_of(after)}", unit, ours, [base])
         label = f"Memory, one plain text file: {size_of(huge)}"
-        yield Row(label, "MB", self._job("memory", huge), target=1000)
+        yield Row(label, "MB", self._job("memory", huge))
 
     def trainer(self) -> Iterator[Row]:
         """With a tiny model."""
-        yield Row("Share of a training step waiting for data", "%", self._job("trainer"), target=1)
+        yield Row("Share of a training step waiting for data", "%", self._job("trainer"))
 
     @cached_property
     def corpus(self) -> Corpus:

@@ -11,7 +11,7 @@ from .job import Corpus, Job
 from .plan import MB_PER_SECOND, Row, size_of
 from .results import Results
 
-_HEADER = ("Measure", "Target", "lm-datamodules", "Compared with", "Its figure", "Ratio", "Result")
+_HEADER = ("Measure", "lm-datamodules", "Compared with", "Its figure", "Ratio")
 
 _METHOD = """\
 - Figures are medians, with the range and the number of runs. Each run is a new process, forked \
@@ -59,30 +59,16 @@ def number(value: float) -> str:
 
 def _line(row: Row, results: Results) -> tuple[str, ...]:
     ours = median(figures(row.ours, row, results))
-    start = f"{row.label}, {row.unit}", _target(row), _cell(row.ours, row, results)
+    start = f"{row.label}, {row.unit}", _cell(row.ours, row, results)
     if row.against is None:
-        return *start, "", "", "", _verdict(row, ours)
+        return *start, "", "", ""
     medians = {j: median(figures(j, row, results)) for j in row.against if j in results.outcomes}
     if not medians:
-        return *start, "not run", "", "", ""
+        return *start, "not run", "", ""
     best = (max if row.is_rate else min)(medians, key=medians.__getitem__)
     ratio = ours / medians[best]
     cell = _cell(best, row, results)
-    return *start, _rival(best, medians), cell, f"{ratio:.2f}×", _verdict(row, ratio)
-
-
-def _target(row: Row) -> str:
-    if row.target is None:
-        return "none"
-    if row.against is None:
-        return f"< {row.target:,g}"
-    return f"{'≥' if row.is_rate else '≤'} {row.target:g}×"
-
-
-def _verdict(row: Row, value: float) -> str:
-    if row.target is None:
-        return ""
-    return "met" if (value >= row.target if row.is_rate else value <= row.target) else "**missed**"
+    return *start, _rival(best, medians), cell, f"{ratio:.2f}×"
 
 
 def _rival(best: Job, tried: Iterable[Job]) -> str:

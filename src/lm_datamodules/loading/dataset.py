@@ -18,6 +18,7 @@ from ..reporting import counted
 from ..store import TokenStore
 from ..store.labelled import fates_of
 from ..store.shard import TRAINED
+from ..store.token_store import Stored
 from .batches import FORMATS, Batch, rows_of
 from .dealing import FILLER, Cut, Request, Whole
 from .permutation import permute
@@ -68,6 +69,14 @@ class RowDataset(Dataset[Batch], ABC):
     def read(self, draws: NDArray[np.int64], is_blank: bool = False) -> TokenRows: ...
 
     @abstractmethod
+    def stored(self, draws: NDArray[np.int64]) -> Stored | None:
+        """The rows where they lie, if each is a whole run of tokens and nothing more."""
+
+    @abstractmethod
+    def expect(self, draws: NDArray[np.int64]) -> None:
+        """Start to fetch these rows from the disk."""
+
+    @abstractmethod
     def identity(self) -> dict[str, Any]:
         """Plain values that differ whenever the rows do, the seed aside."""
 
@@ -106,13 +115,16 @@ class RowDataset(Dataset[Batch], ABC):
         epoch, self._epoch = self._epoch, None
         return epoch
 
-    def rows_at(self, asked: NDArray[np.int64] | Request) -> TokenRows:
-        """What a sampler asks for: these draws, or a filler."""
+    def rows_at(
+        self, asked: NDArray[np.int64] | Request, tokens: NDArray[np.int64] | None = None
+    ) -> TokenRows:
+        """What a sampler asks for: these draws, or a filler. Their `tokens` may have been read."""
         draws, cut, items = asked if isinstance(asked, Request) else (asked, None, None)
-        rows = self.read(np.zeros(1, np.int64) if draws[0] == FILLER else draws)
+        is_filler = draws[0] == FILLER
+        rows = self.read(draws * 0 if is_filler else draws) if tokens is None else TokenRows(tokens)
         if cut is not None:
             rows = cut_rows(rows, cut, self.layout)
-        if draws[0] == FILLER:
+        if is_filler:
             rows.is_target = np.zeros(rows.tokens.shape, bool)
         elif items is None and rows.lacks_targets():
             warnings.warn(_NO_TARGET, stacklevel=1)
@@ -209,6 +221,18 @@ class ChunkedDataset(RowDataset):
 
     def read(self, draws: NDArray[np.int64], is_blank: bool = False) -> TokenRows:
         return read_rows(self.store, self.rows, self.layout, self.spans(draws), is_blank)
+
+    def stored(self, draws: NDArray[np.int64]) -> Stored | None:
+        if not self.is_plain or self.is_ragged or self.rows.first_token is not None:
+            return None
+        starts, lengths, per_row = self.spans(draws)
+        are_whole = per_row is None and set(lengths) == {self.layout.width}
+        return self.store.stored(starts, self.layout.width) if are_whole else None
+
+    def expect(self, draws: NDArray[np.int64]) -> None:
+        # The kernel's own reading ahead does better for a small one.
+        if self.store.is_large:
+            self.store.expect(*self.spans(draws)[:2])
 
     def lengths(self, draws: NDArray[np.int64]) -> NDArray[np.int64]:
         _, lengths, per_row = self.spans(draws)

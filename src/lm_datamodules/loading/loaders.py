@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from ..storage import ReadAhead
 from .batches import Batch, warn_of_flash
+from .blocks import read_in_blocks
 from .dataset import RowDataset
 from .samplers import EpochSampler, PredictBatches, PredictSampler, RankSampler, WholeBatches
 from .state import DataState
@@ -54,16 +55,19 @@ class BatchLoader(DataLoader[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # Lazy: Lightning calls iter() before it restores a checkpoint, and workers would prefetch.
-        if isinstance(self.dataset, RowDataset) and self.dataset.is_remote:
-            batches = _read_ahead(self.dataset, self.sampler)
-            pins = self.pin_memory and torch.cuda.is_available()
-            yield from map(_pinned, batches) if pins else batches
-        elif self.num_workers or self.pin_memory:
+        dataset: Any = self.dataset
+        if self.num_workers and not dataset.is_remote:
             # A spawned worker knows nothing of the model.
             yield from map(warn_of_flash, super().__iter__())
-        else:
-            # The stock iterator's bookkeeping takes a third as long as the gather itself.
-            yield from map(self.dataset.__getitem__, self.sampler)
+            return
+        draws = iter(self.sampler)
+        # A sampler moves on to its next epoch when it runs out, so that waits for the last batch.
+        coming = _up_to_the_end(draws, self.sampler)
+        ahead = (_read_ahead if dataset.is_remote else read_in_blocks)(dataset, coming)
+        batches = chain(ahead, map(dataset.__getitem__, draws))
+        yield from (
+            map(_pinned, batches) if self.pin_memory and torch.cuda.is_available() else batches
+        )
 
 
 class EpochLoader(BatchLoader):
@@ -132,25 +136,22 @@ def predict_loader(
     return loader
 
 
-def _read_ahead(dataset: RowDataset, sampler: Any) -> Iterator[Batch]:
+def _read_ahead(dataset: RowDataset, coming: Iterator[Any]) -> Iterator[Batch]:
     """On threads, since the time goes in waiting. The first batch has the network to itself."""
-    draws = iter(sampler)
-    # A sampler moves on to its next epoch when it runs out, so that waits for the last batch.
-    coming = _up_to_the_end(draws, sampler) if isinstance(sampler, EpochSampler) else draws
     for first in map(dataset.rows_at, islice(coming, 1)):
         depth = min(
             _AHEAD_BATCHES, _AHEAD_ROWS // len(first.tokens), _AHEAD_TOKENS // first.tokens.size
         )
         rest = ReadAhead(dataset.rows_at, coming, max(2, depth))
         yield from map(dataset.as_batch, chain([first], rest))
-    yield from map(dataset.__getitem__, draws)
 
 
-def _up_to_the_end(draws: Iterator[Any], sampler: EpochSampler) -> Iterator[Any]:
+def _up_to_the_end(draws: Iterator[Any], sampler: Any) -> Iterator[Any]:
     for first in islice(draws, 1):
-        count = sampler.run.batches_left() if sampler.run else len(sampler)
+        run = sampler.run if isinstance(sampler, EpochSampler) else None
+        rest = islice(draws, run.batches_left() - 1 if run else None)
         yield first
-        yield from islice(draws, count - 1)
+        yield from rest
 
 
 def _pinned(batch: Batch) -> Batch:

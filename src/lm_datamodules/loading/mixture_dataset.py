@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..reporting import counted
+from ..store.token_store import Stored
 from .dataset import ChunkedDataset, RowDataset
 from .token_rows import TokenRows
 
@@ -51,6 +52,27 @@ class MixtureDataset(RowDataset):
         for which, dataset, own in self._divided(draws):
             sources[which], indexes[which] = dataset.origins(own)
         return sources, indexes
+
+    def stored(self, draws: NDArray[np.int64]) -> Stored | None:
+        if not self.is_plain:
+            return None
+        places, parts = [], []
+        for which, dataset, own in self._divided(draws):
+            if (part := dataset.stored(own)) is None:
+                return None
+            places.append(which)
+            parts.append(part)
+        if len({part.dtype for part in parts}) > 1:
+            return None
+        maps, starts = np.empty(len(draws), object), np.empty_like(draws)
+        for which, part in zip(places, parts, strict=True):
+            maps[which], starts[which] = part.maps, part.places
+        checked = min((part.vocab_size for part in parts if part.vocab_size), default=None)
+        return parts[0]._replace(maps=maps, places=starts, vocab_size=checked)
+
+    def expect(self, draws: NDArray[np.int64]) -> None:
+        for _, dataset, own in self._divided(draws):
+            dataset.expect(own)
 
     def _divided(self, draws: NDArray[np.int64]) -> Iterator[tuple[Any, ChunkedDataset, Any]]:
         """For each source among `draws`: which they are, its dataset, and its own draws."""

@@ -7,7 +7,7 @@ from typing import Any
 from .ahead import ReadAhead
 from .base import Location, Region
 from .clients import parse
-from .local import LocalFile, expect_random_reads, off_heap
+from .local import LocalFile, blocks_read, expect_random_reads, expect_reads, off_heap
 from .remote import HubFile, RemoteFile
 from .remote_views import part_of
 from .urls import is_url
@@ -16,7 +16,9 @@ __all__ = [
     "Location",
     "ReadAhead",
     "Region",
+    "blocks_read",
     "expect_random_reads",
+    "expect_reads",
     "locate",
     "off_heap",
     "part_of",

@@ -3,11 +3,13 @@
 import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -93,7 +95,35 @@ def off_heap(array: NDArray[Any]) -> NDArray[Any]:
 def expect_random_reads(array: Any) -> Any:
     """Stop the kernel from reading far around each slice, which would mostly evict others."""
     if hasattr(mmap, "MADV_RANDOM") and isinstance(array, np.ndarray):
-        slack = array.ctypes.data % mmap.PAGESIZE
-        start = ctypes.c_void_p(array.ctypes.data - slack)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(array.nbytes + slack), mmap.MADV_RANDOM)
+        _advise([array.ctypes.data], [array.nbytes], mmap.MADV_RANDOM)
     return array
+
+
+def expect_reads(addresses: list[int], sizes: list[int]) -> None:
+    """Have the kernel fetch these ranges of maps, all at once, and do not wait."""
+    if hasattr(mmap, "MADV_WILLNEED"):
+        _advise(addresses, sizes, mmap.MADV_WILLNEED)
+
+
+def blocks_read() -> int:
+    """From any disk, by this process. Faults count too, for file systems that have no blocks."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+def _advise(addresses: list[int], sizes: list[int], advice: int) -> None:
+    madvise = _madvise()
+    for address, size in zip(addresses, sizes, strict=True):
+        slack = address % mmap.PAGESIZE
+        madvise(address - slack, size + slack, advice)
+
+
+@cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..cache import digest_of
 from ..errors import UserError
-from ..storage import Location, ReadAhead, expect_random_reads, off_heap, part_of
+from ..storage import Location, ReadAhead, expect_random_reads, expect_reads, off_heap, part_of
 from .shard import TRAINED, Shard
 
 # Linux allows a process 65,530 maps by default.
@@ -23,6 +23,31 @@ _MAX_MAPS = 12_000
 # A smaller store is soon all in memory, and reading ahead gets it there faster.
 _RANDOM_READS_FROM = 2**28
 _ENDS_AT_ONCE = 8
+
+Ints = NDArray[np.int64]
+
+
+class Stored(NamedTuple):
+    """Rows of one length as they lie in their maps, not yet read."""
+
+    # For each row, the bytes of its shard and its start in them. Then the bytes in a row.
+    maps: NDArray[np.object_]
+    places: NDArray[np.int64]
+    size: int
+    dtype: np.dtype[Any]
+    # Of tokens that must be checked against it.
+    vocab_size: int | None
+
+    def widened(self, first: int, stop: int) -> NDArray[np.int64] | None:
+        """These rows in new memory. None if an id may be out of range."""
+        maps, places, size = self.maps[first:stop], self.places[first:stop], self.size
+        rows = [one[at : at + size] for one, at in zip(maps.tolist(), places.tolist(), strict=True)]
+        narrow = np.frombuffer(b"".join(rows), self.dtype)
+        if self.vocab_size and (
+            narrow.max() >= self.vocab_size or (self.dtype.kind != "u" and narrow.min() < 0)
+        ):
+            return None
+        return narrow.astype(np.int64).reshape(stop - first, -1)
 
 
 class TokenStore:
@@ -57,8 +82,9 @@ class TokenStore:
         self._vocab_size = vocab_size
         # Shard i is at [_bounds[i], _bounds[i + 1]). A view starts with a negative bound.
         self._bounds = [0, *accumulate(shard.count for shard in self.shards)]
+        self._bounds_array = np.array(self._bounds)
         self._length = self._bounds[-1]
-        is_large = self._length >= _RANDOM_READS_FROM
+        self.is_large = is_large = self._length >= _RANDOM_READS_FROM
         self._tokens = _Mapped(self.shards, partial(_tokens_of, is_large))
         self._ends = _Mapped(self.shards, _ends_of)
         self._masks = _Mapped(self.shards, _mask_of)
@@ -75,6 +101,7 @@ class TokenStore:
         """The tokens in `[start, stop)` as a store of their own."""
         view = copy.copy(self)
         view._bounds = [bound - start for bound in self._bounds]
+        view._bounds_array = self._bounds_array - start
         view._length = stop - start
         view.notes = self.notes if len(view) == len(self) else self._notes_of_a_part()
         return view
@@ -111,6 +138,33 @@ class TokenStore:
                 "dtype=."
             )
         return tokens
+
+    def stored(self, starts: list[int], length: int) -> Stored | None:
+        """None unless their shards are all plain maps of one type."""
+        indexes, which, firsts, room = self._places(starts)
+        arrays = [self._tokens[index] for index in indexes]
+        if not all(map(_is_flat, arrays)) or len({array.dtype for array in arrays}) > 1:
+            return None
+        dtype = arrays[0].dtype
+        maps = np.fromiter((array.view(np.uint8).data for array in arrays), object)[which]
+        for row in np.flatnonzero(room < length).tolist():  # these run on into another shard
+            tokens = self._gather(self._tokens, [starts[row]], [length], np.int64)
+            if not np.array_equal(narrow := tokens.astype(dtype), tokens):
+                return None
+            maps[row], firsts[row] = narrow.tobytes(), 0
+        size = dtype.itemsize
+        return Stored(maps, firsts * size, length * size, dtype, self._vocab_size)
+
+    def expect(self, starts: list[int], lengths: list[int]) -> None:
+        """Start to fetch these spans from the disk, as far as each one's first shard goes."""
+        indexes, which, firsts, room = self._places(starts)
+        counts = np.minimum(lengths, room)
+        for arrays in [self._tokens, self._masks] if self.has_loss_mask else [self._tokens]:
+            # Held here, so that no map goes while its address is in use.
+            held = [arrays[index] for index in indexes]
+            places = [(one.ctypes.data, one.itemsize) if _is_flat(one) else (0, 0) for one in held]
+            bases, sizes = np.array(places)[which].T
+            expect_reads((bases + firsts * sizes).tolist(), (counts * sizes).tolist())
 
     def gather_loss_mask(self, starts: list[int], lengths: list[int]) -> NDArray[np.bool_]:
         return self._gather(self._masks, starts, lengths, np.bool_)
@@ -182,6 +236,14 @@ class TokenStore:
     def shard_at(self, position: int) -> Shard:
         return self.shards[bisect_right(self._bounds, position) - 1]
 
+    def _places(self, starts: list[int]) -> tuple[list[int], Ints, Ints, Ints]:
+        """The shards touched. Then for each start: which of them, where, and how much is left."""
+        positions, bounds = np.array(starts), self._bounds_array
+        indexes = bounds.searchsorted(positions, "right") - 1
+        touched = np.flatnonzero(np.bincount(indexes))
+        firsts, room = positions - bounds[indexes], bounds[indexes + 1] - positions
+        return touched.tolist(), touched.searchsorted(indexes), firsts, room
+
     def _notes_of_a_part(self) -> dict[str, int]:
         return {note: count for note, count in self.notes.items() if note != TRAINED}
 
@@ -240,6 +302,10 @@ class _Mapped(dict[int, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Mapped, (self._shards, self._load)
+
+
+def _is_flat(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.c_contiguous
 
 
 def _slice_of(arrays: _Mapped, index: int, start: int, stop: int) -> Any:
