@@ -15,9 +15,15 @@ from lm_datamodules.tokenization import load_tokenizer, words
 from lm_datamodules.tokenization.json_tokenizer import _Engine
 
 from support import sentences
-from support.tokenizers import backend
+from support.tokenizers import backend, small_tokenizer
 
-BITS = [*"  \n\t\r\u00a0\x85\x1c\x04\x00aB1.=[中Σ▁´😀\u0301\u0338\u0600\u200d", "<s>", "fox", "a b"]
+BITS = [
+    *"  \n\t\r\u00a0\x85\x1c\x04\x00aB1.=[中Σ▁´😀\u0301\u0338\u0600\u200d",
+    "<s>",
+    "fox",
+    "a b",
+    "[B",
+]
 awkward_text = st.lists(st.sampled_from(BITS), max_size=30).map("".join)
 NFKC, BERT = normalizers.NFKC(), normalizers.BertNormalizer()
 T5_SPLIT = pre.Sequence([pre.WhitespaceSplit(), pre.Metaspace()])
@@ -68,7 +74,8 @@ def always_by_word(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["unigram", "wordpiece"])
 @pytest.mark.parametrize("pipeline", PIPELINES)
-def test_awkward_text(kind, pipeline, asked, always_by_word):
+@pytest.mark.parametrize("divided", [False, True])
+def test_awkward_text(kind, pipeline, divided, asked, always_by_word):
     normalizer, splitter, token, by_word = PIPELINES[pipeline]
     pieces = sorted({"<unk>", *BITS, *"b≠σ", "▁a", "▁fox", "a.", "a="})
     if kind == "unigram":
@@ -78,6 +85,8 @@ def test_awkward_text(kind, pipeline, asked, always_by_word):
         original = Tokenizer(models.WordPiece(vocab, unk_token="<unk>"))
     original.normalizer, original.pre_tokenizer = normalizer, splitter
     original.add_tokens([token] if token else [])
+    # New words go many to a text, with this between them, if there is such a token.
+    original.add_special_tokens(["[B"] if divided else [])
     ours = load_tokenizer(original)
 
     @settings(max_examples=25)
@@ -88,7 +97,14 @@ def test_awkward_text(kind, pipeline, asked, always_by_word):
     check()
     asked.clear()
     ours.encode_batch(["dog dog", "dog\n"])
-    assert asked == (["dog"] if by_word else ["dog dog", "dog\n"])
+    assert "".join(asked).count("dog") == (1 if by_word else 3)
+
+
+def test_special_tokens_that_are_split_like_text(always_by_word):
+    original = small_tokenizer("wordpiece", split_special_tokens=True)
+    texts = ["the <unk> fox<s>", "</s> fox"]
+    expected = original(texts, add_special_tokens=False)["input_ids"]
+    assert rows(load_tokenizer(original).encode_batch(texts)) == expected
 
 
 def test_text_with_no_repeats_is_encoded_as_it_is(asked):
@@ -121,4 +137,4 @@ def test_characters_beside_a_space(shared, name, asked, always_by_word):
     others = [*"\u0d4e\u0e33\u0eb3\uff9e\uff9f", *map(chr, range(0xE000, sys.maxunicode, 1999))]
     texts = [f"{c} a {c}\u0301 ª{c} {c}\n{c}.{c}" for c in marks + others]
     assert rows(ours.encode_batch(texts)) == list(map(ours.encode, texts))
-    assert "a" in asked
+    assert not set(asked) & set(texts)

@@ -19,7 +19,7 @@ from .cuts import find_cut_points
 from .fast import FastEncoder
 from .probed_cuts import ProbedCuts
 from .word_bounds import WordBounds
-from .words import WordEncoder
+from .words import WordEncoder, find_divider
 
 _DECIDES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 # Byte-level BPE writes the bytes that do not print as the characters from 256 on.
@@ -183,7 +183,7 @@ class _Engine:
         part = self.parts()
         stages = _flattened(part("normalizer")), _flattened(part("pre_tokenizer"))
         if bounds := WordBounds.of(self.reference, *stages):
-            words = WordEncoder(bounds, self.encode_slowly)
+            words = WordEncoder(bounds, self.encode_slowly, find_divider(self.reference))
             if words.agrees([token["content"] for token in part("added_tokens")]):
                 return words.encode_batch
         return self.encode_slowly

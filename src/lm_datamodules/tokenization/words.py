@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from itertools import compress, pairwise, repeat
 from operator import is_
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ _SMALLEST_BATCH = 2**10
 _MOST_NEW = 0.75
 # `tokenizers` holds about a kilobyte for each word of a call.
 _WORDS_PER_CALL = 2**14
+# In characters: the new words that go into one text.
+_GROUP_SIZE = 2**9
 _LONGEST_KEPT = 128
 _CACHE_BYTES = 64 * 2**20
 # What Python spends on an entry besides its contents.
@@ -32,7 +35,13 @@ _PROBES = (
 
 
 class WordEncoder:
-    def __init__(self, bounds: WordBounds, reference: Callable[[list[str]], Encoded]) -> None:
+    def __init__(
+        self,
+        bounds: WordBounds,
+        reference: Callable[[list[str]], Encoded],
+        divider: tuple[str, int] | None,
+    ) -> None:
+        self._divider = divider
         self._bounds = bounds
         self._reference = reference
         # Each word's ids. Threads read it with no lock, so it is replaced and never emptied.
@@ -78,13 +87,28 @@ class WordEncoder:
         rows: list[bytes] = []
         for start in range(0, len(words), _WORDS_PER_CALL):
             some = words[start : start + _WORDS_PER_CALL]
-            ids, offsets = self._reference(some)
+            ids, offsets = self._encode_apart(some)
             packed = ids.tobytes()
             found = [packed[first:stop] for first, stop in pairwise((offsets * 4).tolist())]
             pairs = zip(some, found, strict=True)
             self._keep({word: row for word, row in pairs if len(word) <= _LONGEST_KEPT})
             rows += found
         return rows
+
+    def _encode_apart(self, words: list[str]) -> Encoded:
+        """Many words to a text where possible, since a text costs about as much as a word."""
+        if self._divider is None:
+            return self._reference(words)
+        token, id_ = self._divider
+        between = f"\n{token}\n"
+        groups = np.cumsum(list(map(len, words))) // _GROUP_SIZE
+        edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(words)]
+        texts = [between.join([*words[first:stop], ""]) for first, stop in pairwise(edges)]
+        ids = self._reference(texts).ids
+        ends = np.flatnonzero(ids == id_)
+        if len(ends) != len(words):  # One of the words gives that id itself.
+            return self._reference(words)
+        return Encoded(np.delete(ids, ends), np.append(0, ends - np.arange(len(ends))))
 
     def _keep(self, entries: dict[str, bytes]) -> None:
         size = (
@@ -95,3 +119,19 @@ class WordEncoder:
                 self._known, self._known_bytes = {}, 0
             self._known.update(entries)
             self._known_bytes += size
+
+
+def find_divider(reference: Any) -> tuple[str, int] | None:
+    """An added token, with its id, that is sure to be found when it is on a line of its own."""
+    added = reference.get_added_tokens_decoder()
+    if any(token.content.split() != [token.content] for token in added.values()):
+        return None
+    usable = [
+        (token.content, id_)
+        for id_, token in sorted(added.items())
+        if not token.normalized
+        and not (token.special and reference.encode_special_tokens)
+        and not (token.lstrip or token.rstrip or token.single_word)
+    ]
+    # The first is mostly the one for padding, which text seldom spells.
+    return usable[0] if usable else None
