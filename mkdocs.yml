@@ -1,0 +1,72 @@
+site_name: lm-datamodules
+site_description: Exact, sharded, resumable language-model data and perplexity for PyTorch Lightning
+site_dir: build/site
+use_directory_urls: false # so that the site also opens from a folder
+exclude_docs: tools/
+hooks: [docs/tools/links.py]
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            extensions: [docs/tools/constructors.py]
+            docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+nav:
+  - index.md
+  - tutorial.md
+  - How to:
+      - own-data.md
+      - stages.md
+      - buckets.md
+      - chat.md
+      - comparing.md
+      - loops.md
+      - transformers-trainer.md
+      - export.md
+      - overlap.md
+      - migrating.md
+      - adding-a-corpus.md
+  - Reference:
+      - api.md
+      - glossary.md
+      - command-line.md
+      - corpora.md
+      - token-files.md
+      - arguments.md
+      - chunking.md
+      - distributed.md
+      - perplexity.md
+      - cache.md
+  - Background:
+      - performance.md
+      - sizing.md
+      - architecture.md
+      - changelog.md
