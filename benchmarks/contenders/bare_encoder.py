@@ -1,7 +1,8 @@
 """A yardstick: fastokens alone, on texts that are already in memory.
 
 The clock covers building the encoder from the tokenizer's JSON, as it does for lm-datamodules, and
-`encode_batch_flat`. It leaves out reading, parsing, adding EOS and writing.
+`encode_batch_flat`. It leaves out the probes, reading, parsing, adding EOS and writing. A
+SentencePiece pipeline is rewritten as lm-datamodules does it, since fastokens refuses the original.
 """
 
 import json
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from fastokens._native import Tokenizer
 from numpy.typing import NDArray
+
+from lm_datamodules.tokenization.fast import FastEncoder
 
 from ..job import Job
 
@@ -32,11 +34,7 @@ class Loaded(NamedTuple):
 
 def accepts(tokenizer: Any) -> bool:
     """Whether fastokens takes this tokenizer. If not, lm-datamodules falls back."""
-    try:
-        Tokenizer.from_json_str(_spec(tokenizer))
-    except ValueError:
-        return False
-    return True
+    return FastEncoder.load(_spec(tokenizer), False) is not None
 
 
 def preload(job: Job, tokenizer: Any) -> Loaded:
@@ -47,7 +45,8 @@ def preload(job: Job, tokenizer: Any) -> Loaded:
 
 def prepare(job: Job, loaded: Loaded) -> tuple[list[Encoded], int]:
     """Build the encoder, and encode."""
-    encoder = Tokenizer.from_json_str(loaded.spec)
+    encoder = FastEncoder.load(loaded.spec, False)
+    assert encoder is not None
     batches: list[Encoded] = []
     for start in range(0, len(loaded.texts), _BATCH_DOCUMENTS):
         texts = loaded.texts[start : start + _BATCH_DOCUMENTS]
@@ -65,14 +64,12 @@ def _spec(tokenizer: Any) -> str:
     return json.dumps(json.loads(tokenizer.backend_tokenizer.to_str()) | {"post_processor": None})
 
 
-def _encode(encoder: Tokenizer, texts: list[str], tokenizer: Any) -> list[Encoded]:
+def _encode(encoder: FastEncoder, texts: list[str], tokenizer: Any) -> list[Encoded]:
     """It refuses a byte that the vocabulary lacks, so such a document goes to `tokenizers`."""
-    try:
-        ids, offsets = encoder.encode_batch_flat(texts, False, False)
-    except ValueError:
+    if (encoded := encoder.encode_batch(texts)) is None:
         if half := len(texts) // 2:
             first = _encode(encoder, texts[:half], tokenizer)
             return first + _encode(encoder, texts[half:], tokenizer)
         ids = tokenizer.backend_tokenizer.encode(texts[0], add_special_tokens=False).ids
         return [(np.array(ids, "<u4"), np.array([len(ids)]))]
-    return [(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")[1:])]
+    return [(encoded.ids, encoded.offsets[1:])]
