@@ -1,6 +1,7 @@
 """The fastokens encoder, used only for a tokenizer on which it agrees with `tokenizers`."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from fastokens._native import Tokenizer as Native
@@ -33,13 +34,21 @@ class FastEncoder:
         self._split_special_tokens = split_special_tokens
 
     @staticmethod
-    def load(spec: str, split_special_tokens: bool) -> "FastEncoder | None":
-        """None for a kind of tokenizer that it does not support."""
+    def load(
+        spec: str, split_special_tokens: bool, meanwhile: Callable[[], object] = lambda: None
+    ) -> "FastEncoder | None":
+        """None for a kind of tokenizer that it does not support.
+
+        Building it takes a good part of a second and lets go of the interpreter, for `meanwhile`.
+        """
         if (rewritten := rewrite(spec, split_special_tokens)) is None:
             return None
         spec, spaces = rewritten
+        with ThreadPoolExecutor(1) as thread:
+            native = thread.submit(Native.from_json_str, spec)
+            meanwhile()
         try:
-            return FastEncoder(Native.from_json_str(spec), split_special_tokens, spaces)
+            return FastEncoder(native.result(), split_special_tokens, spaces)
         except ValueError:
             return None
 
