@@ -41,6 +41,11 @@ class Part(ABC):
     text_bytes: int = 0
     download_bytes: int = 0
 
+    @property
+    def reads_only_files(self) -> bool:
+        """Whether it needs none of the user's code or memory, so may move to a worker unasked."""
+        return False
+
     @abstractmethod
     def read(self) -> Iterator[Block]: ...
 
@@ -58,6 +63,10 @@ class PartOfParts(Part):
     def __post_init__(self) -> None:
         self.text_bytes = sum(part.text_bytes for part in self.parts)
         self.download_bytes = sum(part.download_bytes for part in self.parts)
+
+    @property
+    def reads_only_files(self) -> bool:
+        return all(part.reads_only_files for part in self.parts)
 
     def read(self) -> Iterator[Block]:
         for part in self.parts:

@@ -6,7 +6,7 @@ bytes behind it, so that other stamps for the same bytes can lead to the same en
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -166,8 +166,10 @@ def _hash_all(spans: list[_Span], executor: Executor | None) -> dict[_Span, str]
         return _hash(spans)
     futures = [executor.submit(_hash, task) for task in tasks.values()] if executor else []
     found: dict[_Span, str] = {}
-    with progress_bar("Hashing the files", total, "B") as bar:
-        for some in (f.result() for f in futures) if futures else map(_hash, tasks.values()):
+    with progress_bar("Hashing the files", total, "B") as bar, ThreadPoolExecutor() as threads:
+        for some in (
+            (f.result() for f in futures) if futures else threads.map(_hash, tasks.values())
+        ):
             found |= some
             bar.update(sum(span.stop - span.start for span in some))
     return found

@@ -96,6 +96,7 @@ class _FilePart(Part):
     start: int
     stop: int | None
     text_bytes: int
+    reads_only_files = True
 
     def read(self) -> Iterator[Block]:
         return read_file(self.file, self.start, self.stop)

@@ -292,6 +292,7 @@ class _HubPart(Part):
     repository: Repository
     file: RepoFile
     options: TextOptions
+    reads_only_files = True
 
     def __post_init__(self) -> None:
         self.text_bytes = estimate_text_bytes(Path(self.file.name), self.file.size)

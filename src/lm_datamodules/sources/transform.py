@@ -87,6 +87,8 @@ class Transformed(Source):
 @dataclass
 class _TransformedPart(PartOfParts):
     transform: Transform
+    # The function may keep state, as one that drops repeated documents does.
+    reads_only_files = False
 
     def read(self) -> Iterator[Block]:
         return in_blocks(self._texts())

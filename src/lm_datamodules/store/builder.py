@@ -95,7 +95,7 @@ class _Build(TaskRun):
         recipe = self._recipe
         self._workspace.open()
         if self._executor:
-            self._encoding = share_encoding(recipe.encoding, self._work / "encoding.json")
+            self._encoding = share_encoding(recipe.encoding, self._encoding_file())
         records = self._run_tasks()
         if cache is not None and recipe.folder(cache) != self._path:
             self._workspace.discard()
@@ -113,6 +113,9 @@ class _Build(TaskRun):
         manifest = Manifest.of(recipe.source.label, recipe.tokenizer.name, self._dtype, records)
         write_json(self._folder / MANIFEST, manifest)
         return manifest
+
+    def _encoding_file(self) -> Location:
+        return self._work / "encoding.json"
 
     def _announce(self, pending: list[Part]) -> None:
         announce_and_check_disk(self._recipe, pending, self._path)

@@ -7,9 +7,10 @@ from ..errors import UserError
 from ..reporting import progress_bar
 from ..sources.base import Part
 from ..storage import Location
+from .local_pool import LocalPool, WorkerFailedError
 from .manifest import ShardRecord
 from .recipe import Encoding, Recipe
-from .task import ShardTask
+from .task import ShardTask, share_encoding
 
 
 class TaskRun(ABC):
@@ -29,6 +30,10 @@ class TaskRun(ABC):
     @abstractmethod
     def _found(self, index: int) -> ShardRecord | None:
         """What an earlier run left of this task."""
+
+    def _encoding_file(self) -> Location | None:
+        """Where to leave the encoding for local workers, if there is no executor."""
+        return None
 
     def _announce(self, pending: list[Part]) -> None:  # noqa: B027
         """Called before any task runs."""
@@ -51,6 +56,18 @@ class TaskRun(ABC):
         finished = {index: record for index in range(len(parts)) if (record := self._found(index))}
         pending = [part for index, part in enumerate(parts) if index not in finished]
         self._announce(pending)
+        if self._executor or not (pool := LocalPool.suited_to(recipe, pending)):
+            return self._run_pending(finished)
+        try:
+            if file := self._encoding_file():
+                self._encoding = share_encoding(recipe.encoding, file)
+            self._executor = pool
+            return self._run_pending(finished)
+        finally:
+            pool.stop()
+
+    def _run_pending(self, finished: dict[int, ShardRecord]) -> list[ShardRecord]:
+        recipe, parts = self._recipe, self._parts
         total = None if recipe.limit else sum(part.text_bytes for part in parts) or None
         records: list[ShardRecord] = []
         tokens = text_bytes = 0
@@ -67,7 +84,7 @@ class TaskRun(ABC):
                     # as any other order of work would.
                     task = self._task(index, room)
                     self._forget(task)
-                    pool = self._executor
+                    pool = None if isinstance(self._executor, LocalPool) else self._executor
                     record = pool.submit(task).result() if pool else task(bar.update)
                 records.append(record)
                 tokens += record.tokens
@@ -97,6 +114,8 @@ class TaskRun(ABC):
         future, its_room = self._running.pop(index)
         try:
             return future.result()
+        except WorkerFailedError:
+            return None
         except UserError:
             if its_room == room:
                 raise

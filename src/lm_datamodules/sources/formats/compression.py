@@ -3,7 +3,8 @@
 import bz2
 import lzma
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -55,3 +56,17 @@ def decompressed(path: FilePath) -> Iterator[Any]:
         else:
             with _DECOMPRESSORS[compression](raw) as stream:
                 yield stream
+
+
+def read_ahead(blocks: Iterator[bytes]) -> Generator[bytes, None, None]:
+    """Decompresses the next block while the caller parses this one."""
+    # Not from the start: many callers want only the first block.
+    if not (block := next(blocks, b"")):
+        return
+    yield block
+    with ThreadPoolExecutor(1, "decompress") as thread:
+        block = next(blocks, b"")
+        while block:
+            coming = thread.submit(next, blocks, b"")
+            yield block
+            block = coming.result()

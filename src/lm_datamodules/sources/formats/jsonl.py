@@ -7,12 +7,11 @@ from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from ...errors import UserError
 from ..base import MAX_RECORD_BYTES, Block, CutPoints, Records
 from .json_values import as_record, text_of
-from .text_file import TextFile
+from .text_file import TextFile, count_lines
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
@@ -84,7 +83,7 @@ def _whole_lines(file: TextFile, start: int, stop: int | None) -> Iterator[tuple
             raise file.too_long(file.lines_before(start) + lines + 1)
         if end:
             yield b"".join([*pending, memoryview(block)[:end]]), lines
-            lines += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+            lines += count_lines(block)
             pending, size = [], 0
         pending.append(block[end:])
         size += len(block) - end

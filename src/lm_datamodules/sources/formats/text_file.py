@@ -3,12 +3,15 @@
 import codecs
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
+import numpy as np
 import pyarrow as pa
 
 from ...errors import UserError, first_line
@@ -17,7 +20,7 @@ from ...storage.clients import RemoteError
 from ..base import BLOCK_BYTES, MAX_RECORD_BYTES, Records
 from ..remote import FilePath, RemotePath
 from .columns import fields_from, fields_of, find_column, texts_of, values_of
-from .compression import READ_ERRORS, decompressed, suffixes_of
+from .compression import READ_ERRORS, decompressed, read_ahead, suffixes_of
 
 LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
@@ -90,12 +93,14 @@ class TextFile:
             with decompressed(self.path) as stream:
                 if start:
                     stream.seek(start)
-                while block := stream.read(min(BLOCK_BYTES, stop - start if stop else BLOCK_BYTES)):
-                    if start == 0:
-                        self._check_is_text(block[:_SAMPLE_BYTES])
-                    start += len(block)
-                    line = line and line + block.count(b"\n")
-                    yield block
+                plain = _blocks(stream, stop - start if stop else sys.maxsize)
+                with closing(read_ahead(plain) if line else plain) as blocks:
+                    for block in blocks:
+                        if start == 0:
+                            self._check_is_text(block[:_SAMPLE_BYTES])
+                        start += len(block)
+                        line = line and line + count_lines(block)
+                        yield block
         except READ_ERRORS as error:
             raise self._unreadable(error, line) from error
 
@@ -223,6 +228,17 @@ def unless_unreadable(*faults: type[Exception]) -> Iterator[None]:
     except faults as error:
         if isinstance(error, RemoteError) or isinstance(error.__cause__, RemoteError):
             raise
+
+
+def count_lines(block: bytes) -> int:
+    """Faster than `bytes.count`, and lets other threads run."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+
+
+def _blocks(stream: BinaryIO, size: int) -> Generator[bytes, None, None]:
+    while block := stream.read(min(BLOCK_BYTES, size)):
+        size -= len(block)
+        yield block
 
 
 def _then_empty(blocks: Iterator[bytes]) -> Iterator[bytes]:
