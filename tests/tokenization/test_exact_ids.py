@@ -86,7 +86,9 @@ def test_published_tokenizers_on_real_text(shared, tmp_path, name):
         " ".join(map(chr, range(0x21, 0xD800, 7))),
     ]
     path = write_jsonl(tmp_path / "real.jsonl", texts)
-    assert stored(path, name) == plainly(AutoTokenizer.from_pretrained(name), texts)
+    ours = stored(path, name)
+    # It is downloaded by now, and asking the Hub again takes longer than encoding.
+    assert ours == plainly(AutoTokenizer.from_pretrained(name, local_files_only=True), texts)
 
 
 def test_every_way_to_name_a_tokenizer_ignores_saved_truncation_and_padding(tmp_path, cache):
