@@ -96,8 +96,8 @@ def test_awkward_text(kind, pipeline, divided, asked, always_by_word):
 
     check()
     asked.clear()
-    ours.encode_batch(["dog dog", "dog\n"])
-    assert "".join(asked).count("dog") == (1 if by_word else 3)
+    ours.encode_batch(["dög dög", "dög\n"])
+    assert "".join(asked).count("dög") == (1 if by_word else 3)
 
 
 def test_special_tokens_that_are_split_like_text(always_by_word):

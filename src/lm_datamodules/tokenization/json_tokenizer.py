@@ -17,6 +17,7 @@ from ..errors import UserError
 from .base import Cut, Encoded, Resumed, Tokenizer
 from .cuts import find_cut_points
 from .fast import FastEncoder
+from .plain_words import PlainWords
 from .probed_cuts import ProbedCuts
 from .word_bounds import WordBounds
 from .words import WordEncoder, find_divider
@@ -183,7 +184,8 @@ class _Engine:
         part = self.parts()
         stages = _flattened(part("normalizer")), _flattened(part("pre_tokenizer"))
         if bounds := WordBounds.of(self.reference, *stages):
-            words = WordEncoder(bounds, self.encode_slowly, find_divider(self.reference))
+            plain = PlainWords.of(self.reference, stages[1])
+            words = WordEncoder(bounds, self.encode_slowly, find_divider(self.reference), plain)
             if words.agrees([token["content"] for token in part("added_tokens")]):
                 return words.encode_batch
         return self.encode_slowly

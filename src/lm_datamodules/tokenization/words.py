@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from itertools import compress, pairwise, repeat
+from itertools import compress, filterfalse, pairwise, repeat
 from operator import is_
 from typing import Any
 
 import numpy as np
 
 from .base import Encoded
+from .plain_words import PlainWords
 from .word_bounds import WordBounds
 
 # In characters. Below this, finding the words costs more than it saves.
@@ -40,7 +41,9 @@ class WordEncoder:
         bounds: WordBounds,
         reference: Callable[[list[str]], Encoded],
         divider: tuple[str, int] | None,
+        plain: PlainWords | None,
     ) -> None:
+        self._plain = plain
         self._divider = divider
         self._bounds = bounds
         self._reference = reference
@@ -87,12 +90,15 @@ class WordEncoder:
         rows: list[bytes] = []
         for start in range(0, len(words), _WORDS_PER_CALL):
             some = words[start : start + _WORDS_PER_CALL]
-            ids, offsets = self._encode_apart(some)
-            packed = ids.tobytes()
-            found = [packed[first:stop] for first, stop in pairwise((offsets * 4).tolist())]
-            pairs = zip(some, found, strict=True)
-            self._keep({word: row for word, row in pairs if len(word) <= _LONGEST_KEPT})
-            rows += found
+            found: dict[str, bytes] = {}
+            if self._plain:
+                plain = list(filter(self._plain.accepts, some))
+                if (encoded := self._plain.encode(plain)) is not None:
+                    found = _packed(plain, encoded)
+            if others := list(filterfalse(found.__contains__, some)):
+                found |= _packed(others, self._encode_apart(others))
+            self._keep({word: row for word, row in found.items() if len(word) <= _LONGEST_KEPT})
+            rows += map(found.__getitem__, some)
         return rows
 
     def _encode_apart(self, words: list[str]) -> Encoded:
@@ -119,6 +125,11 @@ class WordEncoder:
                 self._known, self._known_bytes = {}, 0
             self._known.update(entries)
             self._known_bytes += size
+
+
+def _packed(words: list[str], encoded: Encoded) -> dict[str, bytes]:
+    ids, spans = encoded.ids.tobytes(), pairwise((encoded.offsets * 4).tolist())
+    return {word: ids[first:stop] for word, (first, stop) in zip(words, spans, strict=True)}
 
 
 def find_divider(reference: Any) -> tuple[str, int] | None:
