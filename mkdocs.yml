@@ -3,7 +3,6 @@ site_description: Exact, sharded, resumable language-model data and perplexity f
 site_dir: build/site
 use_directory_urls: false # so that the site also opens from a folder
 exclude_docs: tools/
-hooks: [docs/tools/links.py]
 
 theme:
   name: material

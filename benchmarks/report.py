@@ -20,7 +20,8 @@ after the imports, with the tokenizer loaded before the clock starts. The ratio 
 peers that ran in that row: in preparing, those that were fastest in the first row.
 - A Unigram tokenizer's scores are rounded to six decimals for all, so that ties fall alike.
 - The bare encoder is fastokens' `encode_batch_flat` on texts in memory, with no reading, EOS or \
-writing. Its time includes building the encoder, as ours does.
+writing. Its time includes building the encoder, as ours does. A SentencePiece pipeline is \
+first rewritten into a form that it takes.
 - All loaders deliver three int64 tensors, and peers have their best worker count. The bare gather \
 makes one int64 array. The 1,000 shards are token files, and `BestFit`'s rate counts its padding.
 - A cold page cache is this kernel's: a disk or a hypervisor may have a cache of its own.

@@ -3,7 +3,6 @@
 import re
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -171,11 +170,8 @@ class _Engine:
 
     @cached_property
     def fast(self) -> FastEncoder | None:
-        # Each takes a good part of a second to load, and this one lets go of the interpreter.
-        with ThreadPoolExecutor(1) as thread:
-            loading = thread.submit(FastEncoder.load, self._spec, self._split_special_tokens)
-            added = [token.content for token in self.reference.get_added_tokens_decoder().values()]
-        fast = loading.result()
+        fast = FastEncoder.load(self._spec, self._split_special_tokens, lambda: self.reference)
+        added = [token.content for token in self.reference.get_added_tokens_decoder().values()]
         return fast if fast and fast.agrees_with(self.encode_slowly, added) else None
 
     @cached_property
