@@ -30,7 +30,7 @@ class ChatDM(LMDataModule):
         test_path: The same for testing.
         name: The configuration, of a repository that has several.
         revision: A branch, tag or commit on the Hub. By default, the latest.
-        chat_template: Replaces the tokenizer's: Jinja text, or a file of it.
+        chat_template: Jinja text, a file of it, or the name of one of the tokenizer's templates.
         template_kwargs: Variables for the template, such as {"enable_thinking": False}.
         train_on: Every "assistant" turn, only the "last" one, or "all" tokens.
         on_bad_record: What to do with a record that cannot be used: "error", or "skip" and count.

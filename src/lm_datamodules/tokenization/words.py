@@ -64,7 +64,8 @@ class WordEncoder:
             expected = self._reference(texts)
         except Exception:  # `tokenizers` raises a bare one if it has no unknown token to give
             return False
-        return all(map(np.array_equal, self._by_word(texts, most_new=np.inf), expected))
+        ids, offsets = self._by_word(texts, most_new=np.inf)
+        return np.array_equal(ids, expected.ids) and np.array_equal(offsets, expected.offsets)
 
     def _by_word(self, texts: list[str], most_new: float) -> Encoded:
         words, text_offsets = self._bounds.split(texts)
