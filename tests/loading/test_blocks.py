@@ -48,8 +48,8 @@ def test_rows_across_shards_types_and_sources(tmp_path):
 def test_only_rows_from_a_cold_disk_are_asked_for_ahead(tmp_path, monkeypatch, is_cold):
     asked, real = [], token_store.expect_reads
 
-    def record(addresses, sizes):
-        real(addresses, sizes)
+    def record(addresses, sizes, maps):
+        real(addresses, sizes, maps)
         pieces = map(ctypes.string_at, addresses, sizes)
         asked.extend(np.frombuffer(piece, "<u2").tolist() for piece in pieces)
 

@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,8 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from .base import Location, Region
+
+_RANGES_A_CALL = 1024
 
 
 class LocalFile(Location):
@@ -99,10 +102,31 @@ def expect_random_reads(array: Any) -> Any:
     return array
 
 
-def expect_reads(addresses: list[int], sizes: list[int]) -> None:
-    """Have the kernel fetch these ranges of maps, all at once, and do not wait."""
-    if hasattr(mmap, "MADV_WILLNEED"):
+def expect_reads(addresses: list[int], sizes: list[int], maps: object) -> None:
+    """Have the kernel fetch these ranges of `maps`, all at once, and do not wait."""
+    if not hasattr(mmap, "MADV_WILLNEED"):
+        return
+    starts = np.array(addresses, np.uintp)
+    slack = starts % mmap.PAGESIZE
+    ranges = np.column_stack([starts - slack, np.array(sizes, np.uintp) + slack])
+    if _advise_together(ranges[:1]):
+        # Asking takes as long as making the batches does. The thread keeps the maps alive.
+        threading.Thread(target=_advise_together, args=(ranges[1:], maps), daemon=True).start()
+    else:
         _advise(addresses, sizes, mmap.MADV_WILLNEED)
+
+
+def _advise_together(ranges: NDArray[np.uintp], maps: object = None) -> bool:
+    """Many ranges a call, which leaves the interpreter free. False where that is not allowed."""
+    try:
+        call, process = ctypes.CDLL(None).process_madvise, os.pidfd_open(os.getpid())
+    except (AttributeError, OSError):
+        return False
+    call.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_uint
+    parts = np.split(ranges, range(_RANGES_A_CALL, len(ranges), _RANGES_A_CALL))
+    results = [call(process, part.ctypes.data, len(part), mmap.MADV_WILLNEED, 0) for part in parts]
+    os.close(process)
+    return -1 not in results
 
 
 def blocks_read() -> int:

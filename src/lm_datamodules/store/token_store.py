@@ -160,11 +160,10 @@ class TokenStore:
         indexes, which, firsts, room = self._places(starts)
         counts = np.minimum(lengths, room)
         for arrays in [self._tokens, self._masks] if self.has_loss_mask else [self._tokens]:
-            # Held here, so that no map goes while its address is in use.
             held = [arrays[index] for index in indexes]
             places = [(one.ctypes.data, one.itemsize) if _is_flat(one) else (0, 0) for one in held]
             bases, sizes = np.array(places)[which].T
-            expect_reads((bases + firsts * sizes).tolist(), (counts * sizes).tolist())
+            expect_reads((bases + firsts * sizes).tolist(), (counts * sizes).tolist(), held)
 
     def gather_loss_mask(self, starts: list[int], lengths: list[int]) -> NDArray[np.bool_]:
         return self._gather(self._masks, starts, lengths, np.bool_)
