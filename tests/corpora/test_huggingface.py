@@ -210,7 +210,7 @@ def test_a_checkpoint_loads_without_the_dataset():
         (dataset_of().to_iterable_dataset(), {"text_column": "id"}, "of type int"),
         (dataset_of(), {"name": "en"}, "Leave them out"),
         (dataset_of([]), {}, "no train text"),
-        (DatasetDict(train_sft=dataset_of()), {}, 'found: "train_sft"'),
+        (DatasetDict(train_gen=dataset_of()), {}, 'found: "train_gen"'),
         (["a", "b"], {}, "of type list"),
         ("./absent", {}, "dataset='./absent': no such folder"),
     ],

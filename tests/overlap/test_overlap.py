@@ -13,6 +13,7 @@ import pytest
 from lm_datamodules import (
     BestFit,
     MixtureDM,
+    OverlapResult,
     Packed,
     PerDocument,
     Slice,
@@ -54,6 +55,7 @@ def check_steps(data, steps, texts):
     results = data.overlap([Slice(name, text=text) for name, text in passages.items()])
     named = 0
     for name, text in passages.items():
+        assert isinstance(results[name], OverlapResult)
         (match,) = results[name].matches
         assert (results[name].fraction, match.text) == (1, text)
         grams = [text[at : at + 13] for at in range(14)]
