@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from lightning import LightningModule, Trainer
@@ -84,6 +85,20 @@ def steps_taken(trainer: Trainer) -> int:
 def fetches_for_itself(trainer: Trainer) -> bool:
     step = trainer.lightning_module.training_step
     return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+
+
+def zero_gradients_by_call(trainer: Trainer) -> None:
+    """With `dataloader_iter`, Lightning steps by the count of calls but zeroes by the last batch.
+
+    A step then loses the gradients of its first batches, or keeps those of earlier steps.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    vars(loop.automatic_optimization)["_make_zero_grad_fn"] = partial(_zero_grad_fn, loop)
+
+
+def _zero_grad_fn(loop: Any, last_fetched: int, optimizer: Any) -> Any:
+    optimization = loop.automatic_optimization
+    return type(optimization)._make_zero_grad_fn(optimization, loop.batch_idx, optimizer)
 
 
 def has_fetched_one_batch_a_call(trainer: Trainer) -> bool:

@@ -82,9 +82,19 @@ def test_a_step_that_fetches_for_itself(path, counts, accumulation, by_hand, sto
     whole, first, then = run(max_epochs=3), run(max_steps=stop), run("last.ckpt", max_epochs=3)
     assert rows_of(whole) == order(path, 60)
     assert first.seen + then.seen == whole.seen
-    # Lightning zeroes gradients by the index of the last batch fetched, which a restart resets.
-    if accumulation == 1:
-        assert then.table.equal(whole.table)
+    assert then.table.equal(whole.table)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_own_fetching_accumulates_the_gradients_of_a_whole_step(path, staged):
+    stages = {"stages": [Stage(48, tokens_per_step=16), Stage(72, tokens_per_step=24)]}
+    pace = {} if staged else {"accumulate_grad_batches": 3, "max_epochs": 2}
+    given, fetching = (
+        fit(model, numbered_data(path, batch_size=2, **stages if staged else {}), **pace)
+        for model in (Recorder(), Fetcher(1))
+    )
+    assert fetching.seen == given.seen
+    assert fetching.table.equal(given.table)
 
 
 def test_a_batch_left_over_does_not_become_an_epoch(path):

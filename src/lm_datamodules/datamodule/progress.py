@@ -91,7 +91,9 @@ class Progress:
             earlier = self.fit.state()
         # First, so that it ends up behind the callback that counts a run's steps.
         report = add_callback(trainer, DataReport)
-        plain = FetchingFit if internals.fetches_for_itself(trainer) else FitRun
+        if fetches_for_itself := internals.fetches_for_itself(trainer):
+            internals.zero_gradients_by_call(trainer)
+        plain = FetchingFit if fetches_for_itself else FitRun
         run = StagedFit(trainer, course) if course.stages else plain(trainer, course)
         if earlier:
             run.restore(earlier)
