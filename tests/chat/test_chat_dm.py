@@ -29,6 +29,7 @@ from lm_datamodules.errors import UserError
 
 from support import quiet_trainer, sentences
 from support.commands import logged, refusal, run, write_config
+from support.processes import run_ranks
 from support.training import Recorder
 
 TEMPLATE = (
@@ -182,6 +183,18 @@ def test_the_summary_counts_what_became_of_each_record(tmp_path):
         assert "1 cut to fit, 1 dropped as too long, 1 skipped as bad" in str(one)
 
 
+@pytest.mark.parametrize("writes_it", [True, False])
+def test_the_summary_counts_reasoning_that_the_template_leaves_out(writes_it):
+    records = [chat("q", "a"), chat("q", "a", "q", "a"), chat("q", "a", "q", "a" * 70)]
+    for record in records:
+        record["messages"][1]["reasoning_content"] = "so"
+    reasoning = "{% if loop.last %}{{ m.reasoning_content }}{% endif %}" * writes_it
+    template = TEMPLATE.replace("{{ m.content }}", reasoning + "{{ m.content }}")
+    summary = data_of(records, chat_template=template).train_dataset.summary()
+    lost = "" if writes_it else ", 2 without their reasoning, which the chat template leaves out"
+    assert summary.endswith(f"1 cut to fit{lost})")
+
+
 @pytest.mark.parametrize("limit_by", ["first", "sample"])
 def test_limits_keep_conversations_whole(limit_by):
     data = data_of(max_train_tokens=300, limit_by=limit_by)
@@ -328,6 +341,28 @@ def test_validation_loss_is_the_mean_over_labels(chunking):
     [metrics] = quiet_trainer().validate(CausalLM(model), data, verbose=False)
     count = sum(targets(labels) for _, labels in held_out)
     assert metrics["val/loss"] == pytest.approx(total / count, rel=1e-4)
+
+
+class Plain(CausalLM):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit_and_validate(ranks, chunking):
+    sizes = {"batch_size": 6 // ranks, "eval_batch_size": 2}
+    data = data_of(val_path=CHATS[:7], chunking=chunking, **sizes)
+    trainer = quiet_trainer(devices=ranks, max_epochs=1, precision="64-true")
+    trainer.fit(model := Plain(tiny_model().train()), data)
+    weights = torch.cat([weight.ravel() for weight in model.parameters()]).tolist()
+    return [trainer.global_step, trainer.callback_metrics["val/loss"].item(), *weights]
+
+
+@pytest.mark.parametrize("chunking", [None, BestFit()], ids=str)
+def test_three_ranks_end_with_the_weights_and_loss_of_one(chunking):
+    alone = fit_and_validate(1, chunking)
+    assert alone[0] >= 2
+    for found in run_ranks(fit_and_validate, 3, 3, chunking):
+        assert found == pytest.approx(alone, abs=1e-6)
 
 
 def test_yaml_fits_and_inspect_marks_the_trained_tokens(capsys):

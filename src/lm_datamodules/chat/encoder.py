@@ -13,7 +13,7 @@ from .layouts import Conversation, bad_record, parse_conversation
 from .spans import Span
 from .template import ChatTemplate
 
-CUT, TOO_LONG, NO_LABEL = "cut", "too long", "no label"
+CUT, TOO_LONG, NO_LABEL, NO_REASONING = "cut", "too long", "no label", "no reasoning"
 # A shortened conversation can render longer than it was inside the whole. After this many tries
 # the steps back double, so that the time stays near linear.
 _SINGLE_STEPS = 8
@@ -104,7 +104,8 @@ class ChatEncoder(RecordEncoder):
                 is_target[_tokens_of(span, tokens)] = not trains_all
         if not is_target[1:].any():
             return _left_out(NO_LABEL)
-        return Example(tokens.ids, is_target, note)
+        remark = NO_REASONING if _loses_reasoning(conversation, tokens) else None
+        return Example(tokens.ids, is_target, note, remark)
 
     def _shortened(self, whole: Conversation, tokens: Located, tokenizer: Tokenizer) -> Example:
         """It is rendered anew, since a template may write a last turn unlike the others."""
@@ -138,6 +139,12 @@ def _tokens_of(span: Span, tokens: Located) -> slice:
     if first < stop and (end := ends[stop - 1]) > span.end:
         stop -= bool(utf8[span.end : end].strip() and not utf8[starts[stop - 1] : span.end].strip())
     return slice(first, stop)
+
+
+def _loses_reasoning(conversation: Conversation, tokens: Located) -> bool:
+    """Of its last turn. A template that knows reasoning drops that of earlier ones on purpose."""
+    reasoning = conversation.messages[-1].get("thinking", "")
+    return reasoning.strip().encode(errors="replace") not in tokens.utf8
 
 
 def _left_out(note: str) -> Example:

@@ -22,6 +22,7 @@ _FATES = {
     "cut": "cut to fit",
     "too long": "dropped as too long",
     "no label": "dropped with nothing to train on",
+    "no reasoning": "without their reasoning, which the chat template leaves out",
     BAD: "skipped as bad",
 }
 
@@ -41,6 +42,8 @@ class Example(NamedTuple):
     ids: NDArray[Any]
     is_target: NDArray[np.bool_]
     note: str | None = None
+    # What else to count it as.
+    remark: str | None = None
 
 
 class RecordEncoder(ABC):
@@ -135,7 +138,7 @@ class LabelledPart(PartOfParts):
                 self._refuse(result, place)
                 batch.notes[BAD] += 1
                 continue
-            batch.notes.update(filter(None, [result.note]))
+            batch.notes.update(filter(None, [result.note, result.remark]))
             kept += [result] * bool(len(result.ids))
         return Examples(kept, batch.skipped, batch.filtered, batch.notes)
 
