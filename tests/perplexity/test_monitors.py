@@ -12,7 +12,7 @@ from lm_datamodules import (
 )
 
 from support import quiet_trainer, sentences
-from support.commands import TINY
+from support.commands import TINY, run
 
 NOTES = Slice("notes", text=sentences(20, seed=5))
 KEY = "perplexity/notes"
@@ -81,10 +81,12 @@ def test_a_mixtures_split(max_windows, each, tmp_path):
 
 
 @pytest.mark.parametrize("is_copied", [True, False])
-def test_check_overlap(is_copied, text_file, recwarn):
+def test_check_overlap(is_copied, text_file, recwarn, capsys):
     text = text_file.read_text()[:400] if is_copied else "0123456789" * 40
     scores = PerplexityCallback(Slice("sought", text=text), 16, check_overlap=True)
     data = TextFilesDM(text_file, tokenizer="byte", seq_len=16, split=(1, 0))
     quiet_trainer(callbacks=[scores], fast_dev_run=True).fit(tiny(), datamodule=data)
     warned = [str(one.message) for one in recwarn]
     assert any("Slice sought: 100.00%" in message for message in warned) == is_copied
+    run("cache", "--remove", "overlap")
+    assert "Removed overlap" in capsys.readouterr().out

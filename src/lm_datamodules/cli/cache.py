@@ -28,9 +28,7 @@ def main(argv: list[str]) -> None:
         metavar="KEY",
         help="Keys from the list, or the start of each. Stop any run that reads them first.",
     )
-    parser.add_argument(
-        "--cache_dir", help="By default $LM_DATAMODULES_CACHE, or else the user's cache folder."
-    )
+    add_cache_option(parser)
     args = parser.parse_args(argv)
     root = cache_root(args.cache_dir)
     try:
@@ -45,6 +43,12 @@ def main(argv: list[str]) -> None:
         raise UserError(
             f"{error.filename}: {error.strerror}. Run this as the owner of that cache."
         ) from error
+
+
+def add_cache_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache_dir", help="By default $LM_DATAMODULES_CACHE, or else the user's cache folder."
+    )
 
 
 def _list(entries: list[Entry], root: Path) -> None:

@@ -21,6 +21,7 @@ _SMALL_FOLDERS = {
     "alphabets": 'the characters of corpora, for "char"',
     "downloads": "files from outside the Hub",
     "listings": "file lists of Hub repositories, which offline runs need, and checks of files",
+    "overlap": "figures of PerplexityCallback's check_overlap",
     "plans": "row plans of BestFit and PerDocument",
 }
 # Locks, and files that another process may still be writing.

@@ -13,6 +13,7 @@ from ..storage.urls import is_url
 from ..store.export.manifest import folder_at
 from ..store.manifest import MANIFEST
 from ..store.verify import Check, checks_of
+from .cache import add_cache_option
 from .mistakes import PROGRAM
 
 _FILES_AT_ONCE = 8
@@ -29,9 +30,7 @@ def main(argv: list[str]) -> None:
         metavar="TARGET",
         help="An export's folder or URL, or the start of a cache key. By default, the whole cache.",
     )
-    parser.add_argument(
-        "--cache_dir", help="By default $LM_DATAMODULES_CACHE, or else the user's cache folder."
-    )
+    add_cache_option(parser)
     args = parser.parse_args(argv)
     root = cache_root(args.cache_dir)
     entries = sorted(file.parent for file in root.glob(f"tokens/*/{MANIFEST}"))

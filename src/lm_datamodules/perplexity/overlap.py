@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..cache import cache_root, digest_of, read_json, write_json
+from ..cache import cache_root, digest_of, make_cache_folder, read_json, write_json
 from ..datamodule import LMDataModule
 from ..errors import UserError, whole_number
 from ..loading.run import Run
@@ -91,7 +91,7 @@ def warn_of_overlap(
     if (counts := read_json(path := cache / "overlap" / f"{key}.json")) is None:
         counts = {name: [r.tokens, r.matched] for name, r in measure(texts, stores, _N).items()}
         with suppress(OSError):  # a cache that is read-only
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_cache_folder(path.parent)
             write_json(path, counts)
     results = {name: OverlapResult(name, _N, *pair) for name, pair in counts.items()}
     for result in results.values():
