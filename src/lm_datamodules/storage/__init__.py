@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from .advice import blocks_read, expect_random_reads, expect_reads
 from .ahead import ReadAhead
 from .base import Location, Region
 from .clients import parse
-from .local import LocalFile, blocks_read, expect_random_reads, expect_reads, off_heap
+from .local import LocalFile, off_heap
 from .remote import HubFile, RemoteFile
 from .remote_views import part_of
 from .urls import is_url

@@ -1,16 +1,12 @@
 """The back end for a file system, whose arrays are memory maps."""
 
-import ctypes
 import mmap
 import os
-import sys
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -20,8 +16,6 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from .base import Location, Region
-
-_RANGES_A_CALL = 1024
 
 
 class LocalFile(Location):
@@ -93,61 +87,3 @@ def off_heap(array: NDArray[Any]) -> NDArray[Any]:
             file.flush()
             return Region(LocalFile(file.name), array.dtype.str, len(array)).whole()
     return array
-
-
-def expect_random_reads(array: Any) -> Any:
-    """Stop the kernel from reading far around each slice, which would mostly evict others."""
-    if hasattr(mmap, "MADV_RANDOM") and isinstance(array, np.ndarray):
-        _advise([array.ctypes.data], [array.nbytes], mmap.MADV_RANDOM)
-    return array
-
-
-def expect_reads(addresses: list[int], sizes: list[int], maps: object) -> None:
-    """Have the kernel fetch these ranges of `maps`, all at once, and do not wait."""
-    if not hasattr(mmap, "MADV_WILLNEED"):
-        return
-    starts = np.array(addresses, np.uintp)
-    slack = starts % mmap.PAGESIZE
-    ranges = np.column_stack([starts - slack, np.array(sizes, np.uintp) + slack])
-    if _advise_together(ranges[:1]):
-        # Asking takes as long as making the batches does. The thread keeps the maps alive.
-        threading.Thread(target=_advise_together, args=(ranges[1:], maps), daemon=True).start()
-    else:
-        _advise(addresses, sizes, mmap.MADV_WILLNEED)
-
-
-def _advise_together(ranges: NDArray[np.uintp], maps: object = None) -> bool:
-    """Many ranges a call, which leaves the interpreter free. False where that is not allowed."""
-    try:
-        call, process = ctypes.CDLL(None).process_madvise, os.pidfd_open(os.getpid())
-    except (AttributeError, OSError):
-        return False
-    call.argtypes = ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_uint
-    parts = np.split(ranges, range(_RANGES_A_CALL, len(ranges), _RANGES_A_CALL))
-    results = [call(process, part.ctypes.data, len(part), mmap.MADV_WILLNEED, 0) for part in parts]
-    os.close(process)
-    return -1 not in results
-
-
-def blocks_read() -> int:
-    """From any disk, by this process. Faults count too, for file systems that have no blocks."""
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_inblock + usage.ru_majflt
-
-
-def _advise(addresses: list[int], sizes: list[int], advice: int) -> None:
-    madvise = _madvise()
-    for address, size in zip(addresses, sizes, strict=True):
-        slack = address % mmap.PAGESIZE
-        madvise(address - slack, size + slack, advice)
-
-
-@cache
-def _madvise() -> Any:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return function
