@@ -36,8 +36,8 @@ WHITESPACE_SPLITTERS = {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"}
 
 def find_cut_points(part_of: Callable[[str], Any]) -> re.Pattern[str] | None:
     """The safe cuts for the tokenizer whose tokenizer.json `part_of` reads by key."""
-    normalizers = stages_of(part_of("normalizer"), "normalizers")
-    splitters = stages_of(part_of("pre_tokenizer"), "pretokenizers")
+    normalizers = stages_of(part_of("normalizer"))
+    splitters = stages_of(part_of("pre_tokenizer"))
     if any(_spans_a_cut(token) for token in part_of("added_tokens")):
         return None
     if not all(stage["type"] in LOCAL_NORMALIZERS for stage in normalizers):
@@ -64,12 +64,13 @@ def find_cut_points(part_of: Callable[[str], Any]) -> re.Pattern[str] | None:
     return None
 
 
-def stages_of(stage: Stage | None, members: str) -> list[Stage]:
+def stages_of(stage: Stage | None) -> list[Stage]:
     if stage is None:
         return []
     if stage["type"] != "Sequence":
         return [stage]
-    return [leaf for member in stage[members] for leaf in stages_of(member, members)]
+    members = stage.get("normalizers") or stage.get("pretokenizers") or []
+    return [leaf for member in members for leaf in stages_of(member)]
 
 
 def _spans_a_cut(token: dict[str, Any]) -> bool:

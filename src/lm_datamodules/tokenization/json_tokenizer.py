@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from .base import Cut, Encoded, Resumed, Tokenizer
-from .cuts import find_cut_points
+from .cuts import find_cut_points, stages_of
 from .fast import FastEncoder
 from .plain_words import PlainWords
 from .probed_cuts import ProbedCuts
@@ -160,7 +160,7 @@ class _Engine:
         reference = tokenizers.Tokenizer.from_str(self._spec)
         if isinstance(reference.model, tokenizers.models.Unigram):
             # Its JSON reader can move a score by the last bit, and so break a tie the other way.
-            model = msgspec.json.decode(self._spec)["model"]
+            model = self.parts()("model")
             vocab = list(map(tuple, model["vocab"]))
             reference.model = tokenizers.models.Unigram(
                 vocab, model["unk_id"], model["byte_fallback"]
@@ -178,7 +178,7 @@ class _Engine:
     def encode_without_fast(self) -> Callable[[list[str]], Encoded]:
         """A distinct word at a time where that is sure to give the same ids."""
         part = self.parts()
-        stages = _flattened(part("normalizer")), _flattened(part("pre_tokenizer"))
+        stages = stages_of(part("normalizer")), stages_of(part("pre_tokenizer"))
         if bounds := WordBounds.of(self.reference, *stages):
             plain = PlainWords.of(self.reference, stages[1])
             words = WordEncoder(bounds, self.encode_slowly, find_divider(self.reference), plain)
@@ -198,7 +198,7 @@ class _Engine:
     def steps(self) -> list[dict[str, Any]]:
         """The normalizers and pre-tokenizers, out of their sequences."""
         part = self.parts()
-        return [*_flattened(part("normalizer")), *_flattened(part("pre_tokenizer"))]
+        return [*stages_of(part("normalizer")), *stages_of(part("pre_tokenizer"))]
 
     @cached_property
     def unknown_id(self) -> int | None:
@@ -219,7 +219,7 @@ class _Engine:
 
     def parts(self) -> Callable[[str], Any]:
         parts = msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
-        return lambda part: msgspec.json.decode(parts[part])
+        return lambda part: (_model_of if part == "model" else msgspec.json.decode)(parts[part])
 
     def encode_slowly(self, texts: list[str]) -> Encoded:
         encodings = self.reference.encode_batch_fast(texts, add_special_tokens=False)
@@ -235,11 +235,12 @@ class _Engine:
         return self.encode_with(fast, texts[:half]).then(self.encode_with(fast, texts[half:]))
 
 
-def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if step is None or step["type"] != "Sequence":
-        return [step] if step else []
-    inner = step.get("normalizers") or step.get("pretokenizers") or []
-    return [one for each in inner for one in _flattened(each)]
+def _model_of(raw: msgspec.Raw) -> dict[str, Any]:
+    """Its merges stay JSON: they are seldom needed, and so many lists set off the collector."""
+    fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+    return {
+        key: one if key == "merges" else msgspec.json.decode(one) for key, one in fields.items()
+    }
 
 
 def _keeps_text(step: dict[str, Any]) -> bool:

@@ -7,6 +7,8 @@ any two boundaries of a word, its tokens are those of that stretch encoded alone
 from itertools import product
 from typing import Any
 
+import msgspec
+
 from .cuts import Stage
 
 # Symbols, enough for the tokens from two different starts to fall into step.
@@ -38,11 +40,12 @@ class Merges:
         """Whether this, like any symbol outside the vocabulary, parts the tokens around it."""
         unknown = self._spec.get("unk_token")
         stand_ins = ("<0x", unknown) if unknown else ("<0x",)
+        merges = str(msgspec.json.decode(self._spec["merges"]))
         return (
             bool(self._has_all_bytes or unknown)
             and not self._spec.get("ignore_merges")
             and not any(symbol in token for token in self._vocab)
-            and not any(part in str(self._spec["merges"]) for part in stand_ins)
+            and not any(part in merges for part in stand_ins)
         )
 
     def never_joins(self, symbols: str, at: int) -> bool:

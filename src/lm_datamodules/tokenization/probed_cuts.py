@@ -31,8 +31,8 @@ _CLEARANCE = 2
 
 class ProbedCuts:
     def __init__(self, reference: Any, part_of: Callable[[str], Any]) -> None:
-        normalizers = stages_of(part_of("normalizer"), "normalizers")
-        splitters = stages_of(part_of("pre_tokenizer"), "pretokenizers")
+        normalizers = stages_of(part_of("normalizer"))
+        splitters = stages_of(part_of("pre_tokenizer"))
         self._reference = reference
         self._merges = merges = Merges.of(part_of("model"), reference.model)
         self._is_sentencepiece = bool(

@@ -98,8 +98,10 @@ class WordEncoder:
                     found = _packed(plain, encoded)
             if others := list(filterfalse(found.__contains__, some)):
                 found |= _packed(others, self._encode_apart(others))
-            self._keep({word: row for word, row in found.items() if len(word) <= _LONGEST_KEPT})
             rows += map(found.__getitem__, some)
+            for word in compress(some, map(_LONGEST_KEPT.__lt__, map(len, some))):
+                del found[word]
+            self._keep(found)
         return rows
 
     def _encode_apart(self, words: list[str]) -> Encoded:
