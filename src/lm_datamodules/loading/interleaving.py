@@ -54,15 +54,20 @@ class Interleaving:
             if not node.children:
                 yield node.name, which, before
                 continue
-            # Python's integers, since the products outgrow 64 bits.
-            exact = before.astype(object)
+            # Python's integers where the products could outgrow 64 bits.
+            fits = (int(before.max(initial=0)) + 2) * _left_share(node).denominator < 2**63
+            exact = before if fits else before.astype(object)
             left = _to_the_left(node, exact).astype(np.int64)
             goes_left = _to_the_left(node, exact + 1).astype(np.int64) > left
             pending.append((node.children[0], which[goes_left], left[goes_left]))
             pending.append((node.children[1], which[~goes_left], (before - left)[~goes_left]))
 
 
+def _left_share(node: _Node) -> Fraction:
+    return node.children[0].weight / node.weight
+
+
 def _to_the_left(node: _Node, count: Any) -> Any:
     """The left child's share of `count`, to the nearest whole number."""
-    share = node.children[0].weight / node.weight
+    share = _left_share(node)
     return (count * share.numerator + share.denominator // 2) // share.denominator
