@@ -69,12 +69,12 @@ def _line(row: Row, results: Results) -> tuple[str, ...]:
     best = (max if row.is_rate else min)(medians, key=medians.__getitem__)
     ratio = ours / medians[best]
     cell = _cell(best, row, results)
-    return *start, _rival(best, medians), cell, f"{ratio:.2f}×"
+    return *start, _rival(row.ours, best, medians), cell, f"{ratio:.2f}×"
 
 
-def _rival(best: Job, tried: Iterable[Job]) -> str:
+def _rival(ours: Job, best: Job, tried: Iterable[Job]) -> str:
     if best.contender == OURS:
-        return size_of(best.corpus)
+        return "the same with none" if best.corpus == ours.corpus else size_of(best.corpus)
     count = len({job.contender for job in tried})
     has_workers = best.measure == "load" and best.contender in PEERS
     details = best.variant, has_workers and f"{best.num_workers} workers"

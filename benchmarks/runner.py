@@ -1,9 +1,7 @@
 """Running every row's jobs several times, interleaved, on the contenders' servers."""
 
-import json
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -11,44 +9,21 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
 from time import monotonic
-from typing import Any
 
 from .contenders import PEERS
-from .job import BenchmarkError, Job, Outcome
+from .fork_server import ForkServer
+from .job import Job, Outcome
 from .measures import PREPARING
 from .plan import Row
 from .results import Results
 
-CHECKOUT = Path(__file__).resolve().parent.parent
 
-
-class _Server:
+class _Server(ForkServer):
     def __init__(self, contender: str, python: str, scratch: Path, stack: ExitStack) -> None:
-        self._contender = contender
-        self._log = scratch / f"{contender}.log"
-        # No contender should wait for the network while the clock runs.
-        offline = {"HF_HUB_OFFLINE": "1"}
-        with self._log.open("w") as log:
-            process = subprocess.Popen(
-                [python, "-m", f"{__package__}.worker", contender],
-                cwd=scratch,
-                env=os.environ | offline | {"PYTHONPATH": str(CHECKOUT)},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
-        self._process = stack.enter_context(process)
-
-    def answer(self) -> Any:
-        assert self._process.stdout is not None
-        if not (line := self._process.stdout.readline().strip()):
-            raise BenchmarkError(f"{self._log.read_text()[-4000:]}\n{self._contender} failed.")
-        return json.loads(line)
+        super().__init__([python, "-m", f"{__package__}.worker", contender], scratch, {}, stack)
 
     def run(self, job: Job) -> Outcome:
-        print(json.dumps(asdict(job)), file=self._process.stdin, flush=True)
-        return Outcome(**self.answer())
+        return Outcome(**self.ask(asdict(job)))
 
 
 @dataclass

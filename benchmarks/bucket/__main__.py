@@ -1,7 +1,6 @@
 """Shuffled rows from an S3 server on loopback, behind a delay. `weed` must be on the PATH."""
 
 import argparse
-import json
 import os
 import shutil
 import subprocess
@@ -18,49 +17,30 @@ from tests.support.proxy import Proxy
 from tests.support.s3 import BUCKET, seaweedfs, store_at, variables
 
 from ..contenders import NAMES, OURS
+from ..fork_server import CHECKOUT, ForkServer
 from ..job import BenchmarkError
 from ..peers import peer_python
 from . import corpus
 
-CHECKOUT = Path(__file__).resolve().parents[2]
 LOADERS = (OURS, "litdata", "mosaic")
 CLIENTS = {"bare_obstore": "obstore", "bare_s3fs": "fsspec (s3fs)"}
 CONCURRENCIES = (64, 128, 256)
 
 
-class _Worker:
+class _Worker(ForkServer):
     def __init__(self, name: str, python: str, scratch: Path, proxy: Proxy, stack: ExitStack):
-        self.name, self.scratch, self.proxy = name, scratch, proxy
-        self._log = scratch / f"{name}.log"
-        environment = {key: value for key, value in os.environ.items() if "AWS_" not in key}
-        environment |= variables(proxy.url) | {
+        self.scratch, self.proxy = scratch, proxy
+        environment = variables(proxy.url) | {
             "PYTHONPATH": os.pathsep.join([str(CHECKOUT), str(scratch / name)]),
-            "HF_HUB_OFFLINE": "1",
             "LITDATA_DISABLE_VERSION_CHECK": "1",
             "S3_ENDPOINT_URL": proxy.url,  # MosaicML streaming's name for it
         }
-        with self._log.open("w") as log:
-            process = subprocess.Popen(
-                [python, "-m", f"{__package__}.worker", name],
-                cwd=scratch,
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
-        self._process = stack.enter_context(process)
-
-    def answer(self) -> Any:
-        if not (line := self._process.stdout.readline().strip()):
-            raise BenchmarkError(f"{self._log.read_text()[-4000:]}\n{self.name} failed.")
-        return json.loads(line)
+        super().__init__([python, "-m", f"{__package__}.worker", name], scratch, environment, stack)
 
     def run(self, measure: str, **arguments: Any) -> dict[str, float]:
         """The measure's figures, and the proxy's counts while it ran."""
         self.proxy.reset()
-        print(json.dumps([measure, arguments]), file=self._process.stdin, flush=True)
-        figures = self.answer() | self.proxy.counts()
+        figures = self.ask([measure, arguments]) | self.proxy.counts()
         print(self.name, measure, figures, file=sys.stderr)
         return figures
 

@@ -1,30 +1,24 @@
-"""A contender's server. It imports once, then forks a new process for each measure on its input.
+"""A contender's fork server, and what it can measure.
 
 A loader's file defines `write(folder)` and `open_loader(url, cache, state)`, which returns batches
 and a function that gives their state. A bare client's defines `open_client`.
 """
 
 import asyncio
-import atexit
-import gc
-import json
-import os
 import pickle
-import sys
-import traceback
 from importlib import import_module
-from importlib.metadata import version
 from itertools import cycle
 from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any
 
+from ..fork_server import serve
 from ..job import BenchmarkError
 from ..memory_watch import MemoryWatch
 from .corpus import BATCH_SIZE, ROW_BYTES, checked_numbers
 
 RESUME_STEP = 100
-_ANSWER, _CHECKPOINT = Path("answer.json"), Path("checkpoint.pickle")
+_CHECKPOINT = Path("checkpoint.pickle")
 
 
 def write(contender: Any, folder: str) -> dict[str, float]:
@@ -103,31 +97,8 @@ def _rates(rows: float, start: float, cpu: float) -> dict[str, float]:
 _MEASURES = {each.__name__: each for each in (write, steady, first_batch, memory, replay)}
 
 
-def _measure_and_exit(contender: Any, measure: str, arguments: dict[str, Any]) -> None:
-    try:
-        _ANSWER.write_text(json.dumps(_MEASURES[measure](contender, **arguments)))
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        # Frees shared memory. A full exit would wait for downloads that nobody needs.
-        atexit._run_exitfuncs()
-        os._exit(0)
-
-
-def _serve(name: str) -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # what a library prints goes to the log
-    contender = import_module(f"{__package__}.{name}")
-    gc.freeze()
-    print(json.dumps({package: version(package) for package in contender.PACKAGES}), file=answers)
-    for line in sys.stdin:
-        _ANSWER.write_text("")
-        if not (child := os.fork()):
-            answers.close()
-            _measure_and_exit(contender, *json.loads(line))
-        os.waitpid(child, 0)
-        print(_ANSWER.read_text(), file=answers)
-
-
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    serve(
+        lambda name: import_module(f"{__package__}.{name}"),
+        lambda contender, request: _MEASURES[request[0]](contender, **request[1]),
+    )

@@ -16,10 +16,10 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from ..__main__ import _positive
+from ..fork_server import CHECKOUT
 from ..job import BenchmarkError
 from ..peers import peer_python
 from ..report import _processor
-from ..runner import CHECKOUT
 from .conversations import read_words, write_conversations
 
 _MEASURES = ("speed", "memory", "length", "fill")

@@ -20,9 +20,9 @@ from transformers import AutoTokenizer
 from lm_datamodules import load_slice
 
 from ..__main__ import _positive
+from ..fork_server import CHECKOUT
 from ..job import BenchmarkError
 from ..report import _processor
-from ..runner import CHECKOUT
 from .comparisons import COMPARISONS
 from .contenders import CONTENDERS
 

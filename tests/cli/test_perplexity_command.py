@@ -9,18 +9,11 @@ from lm_datamodules.cli.perplexity import main
 from lm_datamodules.errors import UserError
 
 from support import quiet_trainer
+from support.commands import TINY_LLAMA
 from support.tokenizers import small_tokenizer
 from support.training import Recorder
 
-CONFIG = {
-    "model_type": "llama",
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "max_position_embeddings": 64,
-    "initializer_range": 0.5,
-}
+CONFIG = TINY_LLAMA | {"max_position_embeddings": 64}
 
 
 def score(model, text_file, *flags):

@@ -11,18 +11,10 @@ from transformers import AutoModelForCausalLM
 from lm_datamodules import CausalLM, Slice, TextFilesDM, evaluate_perplexity
 
 from support import quiet_trainer
-from support.commands import refusal, run
+from support.commands import TINY_LLAMA, refusal, run
 from support.tokenizers import small_tokenizer
 
-CONFIG = {
-    "model_type": "llama",
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "max_position_embeddings": 32,
-    "initializer_range": 0.5,
-}
+CONFIG = TINY_LLAMA | {"max_position_embeddings": 32}
 ODD = "=1+1|<b>$^$*\x1b"
 
 

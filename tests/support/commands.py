@@ -9,6 +9,14 @@ import yaml
 from lm_datamodules.cli.main import main
 
 TINY = {"model_type": "gpt2", "n_layer": 1, "n_head": 1, "n_embd": 8, "n_positions": 32}
+TINY_LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "initializer_range": 0.5,
+}
 QUIET = {
     "accelerator": "cpu",
     "enable_progress_bar": False,
