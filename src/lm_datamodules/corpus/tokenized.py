@@ -52,6 +52,8 @@ class Settings:
     # For a corpus whose records must stay whole.
     longest_record: int
     needs_bos: bool
+    # A run goes on under the edition of the defaults that it began with. See docs/cache.md.
+    edition: int = 2
 
 
 class TokenizedCorpus:

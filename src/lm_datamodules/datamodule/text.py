@@ -19,6 +19,7 @@ def settings_of(options: Options, needs_bos: bool) -> Settings:
         "held_out_tokens": DEFAULT_EVAL_TOKENS,
         "longest_record": options.seq_len + (options.batch_format == "xy"),
         "needs_bos": needs_bos,
+        "edition": vars(options).get("edition", Settings.edition),
         "transform_key": vars(options).get("transform_key", options.cache_key),
     }
     return Settings(**{field.name: values[field.name] for field in fields(Settings)})
