@@ -1,6 +1,7 @@
 """A small LightningModule that trains a causal language model."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from ..datamodule.fit import add_callback
+from ..datamodule.hparams import NOT_SAVED
 from ..errors import UserError, check_choice, first_line, whole_number
 from ..forward.losses import in_float64, next_tokens, precise_losses, token_losses
 from ..forward.models import Logits, check_model
+from ..forward.vocabulary import note_tokenizer_source
 from ..isolation.flash import supply_document_ends
 from ..isolation.guard import guard_isolation
 from ..lightning_internals import restart_validation, trainer_of
@@ -118,6 +121,11 @@ class CausalLM(LightningModule):
         if (trainer := trainer_of(self)) is not None:
             guard_isolation(trainer)
 
+    def on_train_start(self) -> None:
+        """A vocabulary that is swapped in on purpose is the model's own from here on."""
+        if self._from_datamodule("allow_other_tokenizer"):
+            self._adopt_tokenizer(self._from_datamodule("tokenizer"))
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The loss, scaled so that every target of an optimizer step has the same weight."""
         losses, scored = self._losses(batch)
@@ -202,6 +210,22 @@ class CausalLM(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make a resumed validation whole: Lightning would skip the batches it had counted."""
         restart_validation(checkpoint)
+        config = checkpoint.get("hyper_parameters", {}).get("model")
+        if not isinstance(config, Mapping):
+            return
+        if "own_tokenizer" in config:
+            self._adopt_tokenizer(config["own_tokenizer"])
+        elif config.get("_name_or_path"):
+            # An older checkpoint names it only among the DataModule's arguments.
+            saved = checkpoint.get("datamodule_hyper_parameters", {})
+            self._adopt_tokenizer(saved.get("tokenizer"))
+
+    def _adopt_tokenizer(self, spec: object) -> None:
+        is_named = isinstance(spec, str | os.PathLike) and spec not in ("char", NOT_SAVED)
+        name = os.path.expanduser(str(spec)) if is_named else ""
+        note_tokenizer_source(self.model, name)
+        if "model" in self.hparams:
+            self.hparams["model"] = self.hparams["model"] | {"own_tokenizer": name}
 
     def _from_datamodule(self, name: str) -> Any:
         return getattr(getattr(trainer_of(self), "datamodule", None), name, None)

@@ -19,6 +19,7 @@ from transformers import logging as transformers_logging
 
 from ..errors import UserError
 from ..forward.models import embedding_size, find_transformer
+from ..forward.vocabulary import note_tokenizer_source, tokenizer_source
 from ..reporting import log
 from .adapters import add_adapters, split_adapters
 from .pretrained import load_pretrained
@@ -31,8 +32,9 @@ def build_network(model: object, vocab_size: int | None) -> nn.Module:
         network = load_pretrained(os.fspath(model), torch.float32)
     elif isinstance(model, Mapping):
         settings = dict(model)
-        adapters = settings.pop("peft", None)
+        adapters, source = settings.pop("peft", None), settings.pop("own_tokenizer", "")
         network = _untrained(_config_from(settings, vocab_size))
+        note_tokenizer_source(network, source)
         if adapters:
             network = add_adapters(network, adapters)
     elif isinstance(model, PretrainedConfig):
@@ -61,6 +63,7 @@ def plain_config(network: Any) -> dict[str, Any] | None:
     if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(network.config), None) is not type(network):
         return None
     config = dict(json.loads(json.dumps(network.config.to_dict(), default=str)))
+    config["own_tokenizer"] = tokenizer_source(network)
     return config | {"peft": adapters} if adapters else config
 
 

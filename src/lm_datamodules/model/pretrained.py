@@ -12,6 +12,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from ..errors import UserError, first_line
+from ..forward.vocabulary import note_tokenizer_source
 from ..loading.ranks import tell
 from ..reporting import printable
 from ..tokenization.adapters import adapter_base
@@ -37,6 +38,7 @@ def load_pretrained(name: str, dtype: torch.dtype) -> nn.Module:
     with _explained(f'the adapter "{name}"', f'Check that it is whole, and made for "{base}".'):
         report = network.load_adapter(path, is_trainable=True)
     _check_weights(f'The adapter "{name}"', network, vars(report), is_adapter=True)
+    note_tokenizer_source(network, path)
     adapted: nn.Module = network.eval()
     return adapted
 
