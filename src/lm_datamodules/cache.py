@@ -21,6 +21,8 @@ from .storage import Location, locate
 # Marks a folder as a cache, by the Cache Directory Tagging convention: backups can skip it, and a
 # cache inside a folder of text is not taken for text.
 CACHE_TAG = "CACHEDIR.TAG"
+# The field of a JSON file that is a digest of the rest. Earlier releases wrote none.
+_SEAL = "digest"
 
 
 def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
@@ -49,20 +51,25 @@ def digest_of(value: object) -> str:
 
 
 def write_json(path: Path | Location, value: object) -> None:
+    """Write an object, with the digest by which `read_json` tells that it is intact."""
+    content = json.loads(json.dumps(value, default=msgspec.to_builtins))
     with locate(path).write() as file:
-        file.write(json.dumps(value, indent=1, default=msgspec.to_builtins).encode())
+        file.write(json.dumps(content | {_SEAL: digest_of(content)}, indent=1).encode())
 
 
 def read_json(path: Path | Location) -> Any:
     """The content of a cache file, or None if it is missing or damaged."""
     try:
-        return json.loads(locate(path).read())
+        content = json.loads(locate(path).read())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     except PermissionError as error:
         raise UserError(
             f"{path} cannot be read. Have its owner allow that, or pass another cache_dir=."
         ) from error
+    if not isinstance(content, dict):
+        return None
+    return content if _SEAL not in content or content.pop(_SEAL) == digest_of(content) else None
 
 
 def lock_for(target: Path) -> BaseFileLock:

@@ -25,6 +25,7 @@ from lm_datamodules import (
     TextFilesDM,
     TokenFilesDM,
 )
+from lm_datamodules.corpus.tokenized import Settings
 from lm_datamodules.errors import UserError
 
 from support import quiet_trainer, sentences
@@ -384,10 +385,13 @@ def pinned(folder):
     return data_of([chat("hi", "yo"), chat("1+1", "2", "2+2", "4" * 70)], cache_dir=folder)
 
 
-def test_format_2_is_still_written_and_opened(tmp_path):
+def test_format_2_is_still_written_and_opened(tmp_path, monkeypatch):
     def files(folder):
-        return {p.relative_to(folder): p.read_bytes() for p in folder.glob("tokens/*/*")}
+        [manifest] = folder.glob("tokens/*/manifest.json")
+        shards = {p.relative_to(folder): p.read_bytes() for p in folder.glob("tokens/*/*.bin")}
+        return json.loads(manifest.read_text()) | {"digest": None}, shards
 
+    monkeypatch.setattr(Settings, "edition", 1)
     pinned(tmp_path / "new").setup()
     assert files(tmp_path / "new") == files(FORMAT_2 / "cache")
     shutil.copytree(FORMAT_2 / "cache", old := tmp_path / "old")
@@ -400,10 +404,14 @@ def test_format_2_is_still_written_and_opened(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["alpaca", "messages", "sharegpt_tools"])
-def test_real_files_need_only_a_tokenizer(shared, name):
-    data = ChatDM(
-        shared / f"chat/files/{name}.json", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct"
-    )
+def test_real_files(shared, name):
+    # Some of the messages are labelled as bad answers, and the stock template has no tools.
+    options = {
+        "messages": {"on_bad_record": "skip"},
+        "sharegpt_tools": {"chat_template": shared / "chat/templates/qwen2_5.jinja"},
+    }
+    path, tokenizer = shared / f"chat/files/{name}.json", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    data = ChatDM(path, tokenizer=tokenizer, **options.get(name, {}))
     assert len(data.train_dataset) > len(data.val_dataset) > 0
     for row in data.train_dataset:
         trained = data.decode(row["labels"])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lm_datamodules.chat import is_conversation, parse_conversation
+from lm_datamodules.chat import parse_conversation
 from lm_datamodules.store.labelled import BadRecord
 
 ASK, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
@@ -76,8 +76,3 @@ def test_a_blank_record_is_none(record):
 def test_a_bad_record_names_its_cause(record, cause):
     with pytest.raises(BadRecord, match=f'{cause}.*on_bad_record="skip"'):
         parse_conversation(record)
-
-
-def test_what_counts_as_a_conversation():
-    assert all(map(is_conversation, [[ASK], SHAREGPT, {"messages": [ASK]}, {"prompt": [ASK]}]))
-    assert not any(map(is_conversation, ["Hi", [], ("a", "b"), {"prompt": "Hi"}, None]))

@@ -196,7 +196,9 @@ def test_stock_templates_and_real_files(shared):
     tokenizer = load_tokenizer(original)
     encoder = ChatEncoder(ChatTemplate.of(tokenizer, None, None), "assistant", 10**6)
     for file in (shared / "chat/files").iterdir():
-        parsed = [*map(parse_conversation, json.loads(file.read_bytes()))]
+        # This template has no place for tools, and some of these answers are labelled as bad.
+        records = [one | {"tools": None, "label": None} for one in json.loads(file.read_bytes())]
+        parsed = [*map(parse_conversation, records)]
         for one, example in zip(parsed, encoder.encode(parsed, tokenizer), strict=True):
             assert example.note is None
             if not one.calls_as_text:

@@ -5,7 +5,6 @@ import pickle
 import resource
 import shutil
 import struct
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -244,7 +243,7 @@ def test_a_wrong_dtype():
         tokens_of("a.bin", dtype="uint32")
     with pytest.raises(UserError, match="no whole number of uint32"):
         tokens_of(write_raw("b.bin", IDS[1:]), dtype="uint32")
-    with pytest.warns(UserWarning, match="Every second id"):
+    with pytest.raises(UserError, match="Every second id"):
         tokens_of(write_raw("c.bin", IDS, "<u4"), dtype="uint16")
 
 
@@ -430,16 +429,18 @@ def test_every_wrong_width_is_noticed_and_no_right_one(vocabulary):
         for read in (size for size in (1, 2, 4, 8) if size <= written or written > 1):
             if read > written and vocabulary < 256:
                 continue
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
+            if read == written:
+                assert tokens_of(path, dtype=f"u{read}") == ids.tolist()
+                continue
+            with pytest.raises(UserError, match="a.bin.*dtype="):
                 tokens_of(path, dtype=f"u{read}")
-            doubts = [warning for warning in caught if "a.bin" in str(warning.message)]
-            assert bool(doubts) == (read != written), (written, read)
 
 
 def test_a_wrong_sign_and_text_as_ids():
-    with pytest.warns(UserWarning, match="ids such as -25,536"):
+    with pytest.raises(UserError, match="ids such as -25,536"):
         tokens_of(write_raw("a.bin", [40_000, 300] * 50), dtype="int16")
     Path("b.bin").write_text("The quick brown fox.\n" * 40)
-    with pytest.warns(UserWarning, match="looks like text"):
+    with pytest.raises(UserError, match="looks like text.*np.save"):
         tokens_of("b.bin", dtype="uint16")
+    np.save("b.npy", ids := np.memmap("b.bin", "uint16", "r"))
+    assert tokens_of("b.npy") == ids.tolist()

@@ -85,14 +85,14 @@ def test_quotes_that_would_join_rows(name, mark):
     assert documents(name, quoting=True) == [content.split('"')[1]]
 
 
-def test_quotes_in_one_row(caplog):
+def test_quotes_in_one_row():
     with pytest.raises(UserError, match="line 2: .*quoting=False"):
         documents(write("a.tsv", 'id\ttext\n1\t"Hello," she said.\n'))
     assert documents("a.tsv", quoting=False) == ['"Hello," she said.']
     assert documents(write("b.tsv", 'id\ttext\n1\t"Hi."\n2\t"a ""b"""\n')) == ["Hi.", 'a "b"']
-    assert "quoting" not in caplog.text
-    assert documents(write("c.tsv", 'id\ttext\n1\t"Hi."\n')) == ["Hi."]
-    assert "line 2. Pass quoting=False" in caplog.text
+    with pytest.raises(UserError, match="line 2: .*quoting=True.*quoting=False"):
+        documents(write("c.tsv", 'id\ttext\n1\t"Hi."\n'))
+    assert documents("c.tsv", quoting=True) == ["Hi."]
     with pytest.raises(UserError, match="quoting='false'"):
         documents("c.tsv", quoting="false")
 
@@ -167,10 +167,12 @@ def test_faults_and_their_advice(name, content, problem):
 
 
 def test_files_that_are_likely_misread_are_named(caplog):
-    documents(write("a.txt", LINES))
+    with pytest.raises(UserError, match="starts as JSON Lines.*separator="):
+        documents(write("a.txt", LINES))
+    assert documents("a.txt", separator="\n") == LINES.decode().splitlines()
     documents(write("a.xml.bz2", bz2.compress(b"<mediawiki><page/></mediawiki>")))
     documents(write("a.tsv", "0\ta\n1\tb\n"), text_column="0")
-    for words in ("starts as JSON Lines", "wiki markup", 'only numbers in the "0" column'):
+    for words in ("wiki markup", 'only numbers in the "0" column'):
         assert words in caplog.text
     assert documents(write("a.c", "{\n  go();\n}\n")) == ["{\n  go();\n}\n"]
 
@@ -245,13 +247,11 @@ def test_names_that_are_not_text(caplog):
     ("name", "content", "message"),
     [("a.tsv", 'id\ttext\n1\t"Hi"\n', "quoting=False"), ("a.txt", LINES, "JSON Lines")],
 )
-def test_doubts_are_told_of_files_in_an_archive(name, content, message, caplog):
+def test_ambiguous_files_in_an_archive_are_refused(name, content, message):
     write("a.zip", as_zip({name: content}))
     for _ in ("cold", "warm"):
-        caplog.clear()
-        documents("a.zip")
-        assert f"a.zip/{name}" in caplog.text
-        assert message in caplog.text
+        with pytest.raises(UserError, match=f"a.zip/{name}.*{message}"):
+            documents("a.zip")
 
 
 def test_splits_with_a_prefix_are_not_read_as_one():

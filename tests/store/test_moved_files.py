@@ -83,7 +83,9 @@ def test_other_bytes_order_or_extension_get_their_own_tokens(tmp_path):
     assert tokens([a, b]) == expected(["aa", "bb"])
     assert tokens([b, a]) == expected(["bb", "aa"])
     assert tokens(a) == expected(["aa"])
-    assert tokens(shutil.copy(a, tmp_path / "a.txt")) == expected([a.read_text()])
+    (table := tmp_path / "c.csv").write_text("text\ncc\n")
+    assert tokens(table) == expected(["cc"])
+    assert tokens(shutil.copy(table, tmp_path / "c.txt")) == expected([table.read_text()])
 
 
 def test_an_entry_with_no_note_gets_one_and_may_then_move(corpus, cache, monkeypatch):

@@ -1,5 +1,6 @@
 """A conversation's ids, and which of them are targets."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..store.labelled import BadRecord, Example, RecordEncoder
 from ..tokenization import Tokenizer
 from ..tokenization.located import Located, encode_located
 from .layouts import Conversation, bad_record, parse_conversation
+from .shield import placed
 from .spans import Span
 from .template import ChatTemplate
 
@@ -17,6 +19,7 @@ CUT, TOO_LONG, NO_LABEL, NO_REASONING = "cut", "too long", "no label", "no reaso
 # A shortened conversation can render longer than it was inside the whole. After this many tries
 # the steps back double, so that the time stays near linear.
 _SINGLE_STEPS = 8
+_THINK = re.compile("</?think>")
 
 
 @dataclass(frozen=True)
@@ -33,43 +36,40 @@ class ChatEncoder(RecordEncoder):
         return {"chat": 1, "template": template, "train_on": self.train_on, "longest": self.longest}
 
     def parse(self, record: Any) -> Conversation | None:
-        return parse_conversation(record)
+        return parse_conversation(record, self.template.edition)
 
     def split_text(self, parsed: Conversation) -> str:
         first = next((m for m in parsed.messages if m["role"] == "user"), parsed.messages[0])
         return str(first["content"])
 
     def encode(self, parsed: list[Conversation], tokenizer: Tokenizer) -> list[Example | BadRecord]:
+        rendered = [self._attempt(conversation) for conversation in parsed]
+        texts = ["" if isinstance(one, BadRecord) else one[0] for one in rendered]
         results: list[Example | BadRecord] = []
-        for conversation, one in zip(parsed, self._tokens(parsed, tokenizer), strict=True):
+        for conversation, one, located in zip(
+            parsed, rendered, encode_located(tokenizer, texts), strict=True
+        ):
             try:
                 if isinstance(one, BadRecord):
-                    results.append(one)
-                elif len(one[0].ids) <= self.longest:
-                    results.append(self._example(conversation, *one))
+                    raise one
+                tokens = self._tokens(one[0], located, tokenizer)
+                if len(tokens.ids) <= self.longest:
+                    results.append(self._example(conversation, tokens, one[1]))
                 else:
-                    results.append(self._shortened(conversation, one[0], tokenizer))
+                    results.append(self._shortened(conversation, tokens, tokenizer))
             except BadRecord as error:
                 results.append(error)
         return results
 
-    def _tokens(
-        self, conversations: list[Conversation], tokenizer: Tokenizer
-    ) -> list[tuple[Located, list[Span]] | BadRecord]:
-        texts: list[str] = []
-        spans: list[list[Span] | BadRecord] = []
-        for conversation in conversations:
-            try:
-                text, found = self._rendered(conversation, self.train_on != "all")
-                spans.append(found)
-            except BadRecord as error:
-                text = ""
-                spans.append(error)
-            texts.append(text)
-        return [
-            found if isinstance(found, BadRecord) else (tokens, found) if tokens else _unplaced()
-            for tokens, found in zip(encode_located(tokenizer, texts), spans, strict=True)
-        ]
+    def _attempt(self, conversation: Conversation) -> tuple[str, list[Span]] | BadRecord:
+        try:
+            return self._rendered(conversation, self.train_on != "all")
+        except BadRecord as error:
+            return error
+
+    def _tokens(self, text: str, located: Located | None, tokenizer: Tokenizer) -> Located:
+        shield = self.template.shield
+        return shield.encode(text, tokenizer) if shield.is_in(text) else placed(located)
 
     def _rendered(self, conversation: Conversation, with_spans: bool) -> tuple[str, list[Span]]:
         """The text, and its spans in bytes."""
@@ -95,22 +95,38 @@ class ChatEncoder(RecordEncoder):
         note: str | None = None,
     ) -> Example:
         trains_all = self.train_on == "all"
+        if trains_all and self.template.edition > 1:
+            _check_only_answers_are_muted(conversation)
         is_target = np.full(len(tokens.ids), trains_all)
         if self.train_on == "last":
-            spans = [span for span in spans if span.turn == spans[-1].turn]
+            spans = _of_last_turn(spans)
         for span in spans:
             is_muted = span.turn in conversation.muted
             if is_muted if trains_all else not is_muted and span.turn >= conversation.prompt_turns:
                 is_target[_tokens_of(span, tokens)] = not trains_all
         if not is_target[1:].any():
             return _left_out(NO_LABEL)
-        remark = NO_REASONING if _loses_reasoning(conversation, tokens) else None
+        remark = NO_REASONING if self._loses_reasoning(conversation, tokens, spans) else None
         return Example(tokens.ids, is_target, note, remark)
+
+    def _loses_reasoning(self, whole: Conversation, tokens: Located, spans: list[Span]) -> bool:
+        """Of its last turn. A template that knows reasoning drops that of earlier ones."""
+        last, at = whole.messages[-1], len(whole.messages) - 1
+        inline = _THINK.split(last["content"].rpartition("</think>")[0])
+        start = next((span.start for span in spans if span.turn == at), 0)
+        thoughts = filter(None, map(str.strip, [last.get("thinking", ""), *inline]))
+        return any(
+            tokens.utf8.find(self.template.shield.hide(text).encode(errors="replace"), start) < 0
+            for text in thoughts
+        )
 
     def _shortened(self, whole: Conversation, tokens: Located, tokenizer: Tokenizer) -> Example:
         """It is rendered anew, since a template may write a last turn unlike the others."""
         ends: dict[int, int] = {}
-        for turn, _, end in self._rendered(whole, True)[1]:
+        spans = self._rendered(whole, True)[1]
+        if self.train_on == "last" and self.template.edition > 1:
+            spans = _of_last_turn(spans)
+        for turn, _, end in spans:
             if turn not in whole.muted and (self.train_on == "all" or turn >= whole.prompt_turns):
                 ends.setdefault(turn, end)
         if not ends and self.train_on != "all":
@@ -119,10 +135,10 @@ class ChatEncoder(RecordEncoder):
         turns, tries = [turn for turn, end in ends.items() if end <= room], 0
         while turns:
             shorter = whole.through(turns[-1])
-            if isinstance(one := self._tokens([shorter], tokenizer)[0], BadRecord):
-                raise one
-            if len(one[0].ids) <= self.longest:
-                return self._example(shorter, *one, CUT)
+            text, spans = self._rendered(shorter, self.train_on != "all")
+            tokens = self._tokens(text, encode_located(tokenizer, [text])[0], tokenizer)
+            if len(tokens.ids) <= self.longest:
+                return self._example(shorter, tokens, spans, CUT)
             tries += 1
             del turns[-(2 ** max(0, tries - _SINGLE_STEPS)) :]
         return _left_out(TOO_LONG)
@@ -141,18 +157,19 @@ def _tokens_of(span: Span, tokens: Located) -> slice:
     return slice(first, stop)
 
 
-def _loses_reasoning(conversation: Conversation, tokens: Located) -> bool:
-    """Of its last turn. A template that knows reasoning drops that of earlier ones on purpose."""
-    reasoning = conversation.messages[-1].get("thinking", "")
-    return reasoning.strip().encode(errors="replace") not in tokens.utf8
+def _of_last_turn(spans: list[Span]) -> list[Span]:
+    return [span for span in spans if span.turn == spans[-1].turn]
+
+
+def _check_only_answers_are_muted(conversation: Conversation) -> None:
+    for at, message in enumerate(conversation.messages):
+        if at in conversation.muted and message["role"] != "assistant":
+            raise bad_record(
+                f"the {message['role']} turn {at + 1} is marked as not to be trained, and "
+                'train_on="all" can spare only answers',
+                "Leave train_on= out, remove the mark with transform=",
+            )
 
 
 def _left_out(note: str) -> Example:
     return Example(np.empty(0, np.uint32), np.empty(0, np.bool_), note)
-
-
-def _unplaced() -> BadRecord:
-    return bad_record(
-        "the tokenizer cannot tell where its tokens lie in this text",
-        "Use one that has a tokenizer.json",
-    )

@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
+from ..sources.formats.columns import respelled
+from ..sources.turns import LABELS, SETTINGS, TURNS, is_turns
 from ..store.labelled import BadRecord
+from .preferences import preference_fault
 
 Message: TypeAlias = dict[str, Any]
 
@@ -16,16 +20,34 @@ _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "t
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
     "tool_response": "tool",
 }
-_TURNS = ("messages", "conversations", "conversation")
+# The fields by which tools mark a turn, each with its value for one that is not to be trained.
+_MARKS = {
+    "weight": 0,
+    "loss_weight": 0,
+    "loss_mask": 0,
+    "step_loss_mask": 0,
+    "loss": False,
+    "train": False,
+    "training": False,
+    "trainable": False,
+    "masked": True,
+}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+# The fields that are read, whatever their letter case and the spaces around them.
+_OF_RECORDS = frozenset(
+    (*TURNS, *SETTINGS, *LABELS, *_MEDIA, "system_prompt", "functions", "chosen", "rejected")
+) | {"prompt", "completion", "response", "instruction", "input", "context", "output", "history"}
+_OF_TURNS = frozenset(
+    (*_MARKS, *_REASONING, "role", "from", "content", "value", "tool_calls", "function_call")
+)
 _TRANSFORM = "Convert it with transform="
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
-    # The turns with `weight: 0`.
+    # The turns that are marked as not to be trained.
     muted: frozenset[int] = frozenset()
     # How many turns are a prompt, which is there to be read.
     prompt_turns: int = 0
@@ -38,24 +60,18 @@ class Conversation(NamedTuple):
         return self._replace(messages=self.messages[: turn + 1])
 
 
+class _Turn(NamedTuple):
+    message: Message
+    is_muted: bool = False
+    # Its tool calls, if the record has them as its text.
+    as_text: str | None = None
+
+
 def bad_record(cause: str, fix: str) -> BadRecord:
     return BadRecord(f'{cause}. {fix}, or pass on_bad_record="skip".')
 
 
-def is_conversation(value: object) -> bool:
-    """Whether it is a list of turns, or a record that has one."""
-    if isinstance(value, Mapping):
-        return any(_is_turns(value.get(key)) for key in (*_TURNS, "prompt"))
-    return isinstance(value, Conversation) or _is_turns(value)
-
-
-def _is_turns(value: object) -> bool:
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    return isinstance(value[0], Mapping) and ("role" in value[0] or "from" in value[0])
-
-
-def parse_conversation(record: Any) -> Conversation | None:
+def parse_conversation(record: Any, edition: int = 2) -> Conversation | None:
     """None for a blank record. It raises `BadRecord` for one that is no conversation."""
     if record is None or isinstance(record, Conversation):
         return record
@@ -66,37 +82,79 @@ def parse_conversation(record: Any) -> Conversation | None:
         if isinstance(record, str) and not record.strip():
             return None
         raise bad_record(f"a {type(record).__name__} is not a conversation", _TRANSFORM)
+    if edition > 1:
+        record = respelled(record, _OF_RECORDS)
+        if fault := preference_fault(record, _answer_is_chosen(record)):
+            raise bad_record(*fault)
     for key in _MEDIA:
         if record.get(key) not in (None, "", []):
             raise bad_record(f'it has "{key}", and only text can be trained on', "Remove it")
     turns, prompt_turns = _turns(record)
     if not turns:
         return None
-    muted: set[int] = set()
-    calls_as_text: dict[int, str] = {}
-    system = record.get("system") or record.get("system_prompt")
-    if system and _message(turns[0], 0, set(), {})["role"] != "system":
-        turns, prompt_turns = [{"role": "system", "content": system}, *turns], prompt_turns + 1
-    messages = [_message(turn, at, muted, calls_as_text) for at, turn in enumerate(turns)]
+    read = [_turn(turn, at, edition) for at, turn in enumerate(turns)]
+    if system := record.get("system") or record.get("system_prompt"):
+        given = _turn({"role": "system", "content": system}, 0, edition)
+        if read[0].message["role"] != "system":
+            read, prompt_turns = [given, *read], prompt_turns + 1
+        elif edition > 1 and read[0].message["content"].strip() != given.message["content"].strip():
+            raise bad_record('its "system" field and its system turn differ', "Keep one of them")
+    if edition > 1:
+        prompt = _with_calls_joined(read[:prompt_turns])
+        read, prompt_turns = prompt + _with_calls_joined(read[prompt_turns:]), len(prompt)
+    messages = [turn.message for turn in read]
+    muted = frozenset(at for at, turn in enumerate(read) if turn.is_muted)
+    calls_as_text = {at: turn.as_text for at, turn in enumerate(read) if turn.as_text is not None}
     for at in calls_as_text:
         # Templates name the tool that answers, which such a record leaves to be understood.
-        calls, following = messages[at].get("tool_calls", []), messages[at + 1 : at + 2]
-        if len(calls) == 1 and following and following[0]["role"] == "tool":
-            following[0].setdefault("name", calls[0]["function"]["name"])
-    tools = _json_field(record, "tools", list) or None
-    if tools:
-        tools = [_wrapped(_from_json(tool, "a tool", dict)) for tool in tools]
+        calls = messages[at].get("tool_calls", [])
+        results = messages[at + 1 : at + 1 + len(calls)]
+        is_paired = [result["role"] for result in results] == ["tool"] * len(calls)
+        if is_paired and (edition > 1 or len(calls) == 1):
+            for call, result in zip(calls, results, strict=True):
+                result.setdefault("name", call["function"]["name"])
+    tools = _tools(record, "tools")
+    if edition > 1:
+        tools += [tool for tool in _tools(record, "functions") if tool not in tools]
     variables = _json_field(record, "chat_template_kwargs", dict)
-    given = json.dumps({k: v for k, v in variables.items() if v is not None}) if variables else "{}"
-    return Conversation(messages, tools, frozenset(muted), prompt_turns, calls_as_text, given)
+    own = json.dumps({k: v for k, v in variables.items() if v is not None}) if variables else "{}"
+    return Conversation(messages, tools or None, muted, prompt_turns, calls_as_text, own)
+
+
+def _answer_is_chosen(record: Mapping[str, Any]) -> bool:
+    """Some datasets have the chosen answer in their turns as well."""
+    if (chosen := record.get("chosen")) is not None:
+        with suppress(BadRecord, IndexError):
+            last, best = _turns(record)[0][-1], _as_turns(chosen, "assistant")[-1]
+            return _turn(last, 0, 2).message == _turn(best, 0, 2).message
+    return False
+
+
+def _with_calls_joined(turns: list[_Turn]) -> list[_Turn]:
+    """Calls that follow an assistant's turn with no result between belong to it."""
+    joined: list[_Turn] = []
+    for turn in turns:
+        calls, before = turn.message.get("tool_calls"), joined[-1] if joined else None
+        is_bare = calls and not turn.message["content"] and "thinking" not in turn.message
+        if not (is_bare and before and before.message["role"] == "assistant"):
+            joined.append(turn)
+            continue
+        if before.is_muted != turn.is_muted:
+            raise bad_record("only a part of an assistant's turn is marked", "Mark all or none")
+        earlier = before.message.get("tool_calls", [])
+        texts = [before.as_text if earlier else before.message["content"], turn.as_text]
+        as_text = None if None in texts else "\n".join(filter(None, texts))
+        message = before.message | {"tool_calls": earlier + calls}
+        joined[-1] = _Turn(message, turn.is_muted, as_text)
+    return joined
 
 
 def _turns(record: Mapping[str, Any]) -> tuple[list[Any], int]:
-    for key in _TURNS:
+    for key in TURNS:
         if (turns := record.get(key)) is not None:
             return (_from_json(turns, f'"{key}"', list) if turns != "" else []), 0
     prompt, answer = record.get("prompt"), record.get("completion", record.get("response"))
-    if prompt is not None and (answer is not None or _is_turns(prompt)):
+    if prompt is not None and (answer is not None or is_turns(prompt)):
         if not prompt and not answer:
             return [], 0
         asked = _as_turns(prompt, "user")
@@ -123,19 +181,22 @@ def _turns(record: Mapping[str, Any]) -> tuple[list[Any], int]:
 def _as_turns(value: Any, role: str) -> list[Any]:
     if isinstance(value, Mapping):
         return [value]
-    return list(value) if _is_turns(value) else [{"role": role, "content": value}]
+    return list(value) if is_turns(value) else [{"role": role, "content": value}]
 
 
-def _message(turn: Any, at: int, muted: set[int], calls_as_text: dict[int, str]) -> Message:
+def _turn(turn: Any, at: int, edition: int) -> _Turn:
     if type(turn) is dict and len(turn) == 2:
         role, content = turn.get("role"), turn.get("content")
         if type(content) is str and role in ("user", "assistant", "system"):
-            return {"role": role, "content": content}
+            return _Turn({"role": role, "content": content})
     if not isinstance(turn, Mapping):
         raise bad_record(f"turn {at + 1} is not an object with a role and a content", _TRANSFORM)
+    if edition > 1:
+        turn = respelled(turn, _OF_TURNS)
     # Tables give every turn the fields of all the others, as nulls.
     rest = {key: value for key, value in turn.items() if value is not None}
     name = str(rest.pop("role", None) or rest.pop("from", None)).lower()
+    name = name.strip() if edition > 1 else name
     if name not in _ROLES:
         raise bad_record(
             f'turn {at + 1} has the unknown role "{name}"',
@@ -143,15 +204,19 @@ def _message(turn: Any, at: int, muted: set[int], calls_as_text: dict[int, str])
         )
     content = rest.pop("content", None) if "content" in rest else rest.pop("value", None)
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
+    if edition > 1 and _is_parts(content):
+        content = [*map(_text_part, content)]
+    as_text = None
     if name in ("function_call", "tool_call") and not calls:
-        calls = calls_as_text[at] = _text(content)
+        calls = as_text = _text(content)
         content = ""
     if content is None and not calls and not any(key in rest for key in _REASONING):
         raise bad_record(f'turn {at + 1} has no "content"', _TRANSFORM)
-    if (weight := rest.pop("weight", 1)) not in (0, 1):
-        raise bad_record(f"turn {at + 1} has the weight {weight!r}", "Make it 0 or 1")
-    if not weight:
-        muted.add(at)
+    is_muted = False
+    for mark in _MARKS if edition > 1 else ["weight"]:
+        if (value := rest.pop(mark, not _MARKS[mark])) not in (0, 1):
+            raise bad_record(f"turn {at + 1} has the {mark} {value!r}", "Make it 0 or 1")
+        is_muted |= value == _MARKS[mark]
     if _ROLES[name] == "tool" and isinstance(content, dict | list) and not _is_parts(content):
         content = json.dumps(_plain(content), ensure_ascii=False)
     message: Message = {"role": _ROLES[name], "content": "" if content is None else _text(content)}
@@ -161,8 +226,7 @@ def _message(turn: Any, at: int, muted: set[int], calls_as_text: dict[int, str])
         if message["role"] != "assistant":
             raise bad_record(f"turn {at + 1} has tool calls but is no assistant's", _TRANSFORM)
         message["tool_calls"] = [*map(_call, calls if isinstance(calls, list) else [calls])]
-    message.update(_plain(rest))
-    return message
+    return _Turn(message | _plain(rest), is_muted, as_text)
 
 
 def _call(call: Any) -> Message:
@@ -174,6 +238,10 @@ def _call(call: Any) -> Message:
     return {"type": "function", "function": function} | (
         {"id": call["id"]} if call.get("id") else {}
     )
+
+
+def _tools(record: Mapping[str, Any], key: str) -> list[Any]:
+    return [_wrapped(_from_json(tool, "a tool", dict)) for tool in _json_field(record, key, list)]
 
 
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
@@ -189,6 +257,14 @@ def _is_parts(content: Any) -> bool:
     )
 
 
+def _text_part(part: Any) -> Any:
+    """Some tools call the text of a part its "value" or its "content"."""
+    if isinstance(part, Mapping) and part.get("type") == "text" and part.get("text") is None:
+        texts = [part[key] for key in ("value", "content") if isinstance(part.get(key), str)]
+        return texts[0] if texts else part
+    return part
+
+
 def _text(content: Any) -> str:
     if isinstance(content, str):
         return str(content)
@@ -202,7 +278,7 @@ def _text(content: Any) -> str:
         text = part.get("text") if isinstance(part, Mapping) else part
         if kind not in ("text", "input_text", "output_text") or not isinstance(text, str):
             what = "with no text" if kind == "text" else f'of type "{kind}"'
-            raise bad_record(f"a turn has a part {what}; only text can be trained on", "Remove it")
+            raise bad_record(f"a turn has a part {what}; only text can be trained on", _TRANSFORM)
         texts.append(text)
     return "".join(texts)
 
@@ -221,7 +297,7 @@ def _from_json(value: Any, what: str, kind: Any) -> Any:
     if not isinstance(value := list(value) if isinstance(value, tuple) else value, kind):
         raise bad_record(f"{what} cannot be a {type(value).__name__}", _TRANSFORM)
     # Turns are taken apart field by field, which names an image better.
-    return value if _is_turns(value) else _plain(value)
+    return value if is_turns(value) else _plain(value)
 
 
 def _plain(value: Any) -> Any:

@@ -61,9 +61,9 @@ class Renderer:
         self.source, self.eos = source, variables.get("eos_token")
         # Templates of models that also see images may take nothing but lists of parts.
         self._wants_parts = False
-        if ASKED not in self._try([turn("user", ASKED)], None):
+        if ASKED not in self.attempt([turn("user", ASKED)], None):
             self._wants_parts = True
-            self._wants_parts = ASKED in self._try([turn("user", ASKED)], None)
+            self._wants_parts = ASKED in self.attempt([turn("user", ASKED)], None)
 
     def __call__(self, messages: list[Message], tools: Any, prompts: bool = False) -> str:
         if self._wants_parts:
@@ -80,7 +80,8 @@ class Renderer:
                 "Correct it with transform=, pass another chat_template=",
             ) from error
 
-    def _try(self, messages: list[Message], tools: Any) -> str:
+    def attempt(self, messages: list[Message], tools: Any) -> str:
+        """The rendering, or nothing if the template refuses."""
         try:
             return self(messages, tools)
         except BadRecord:
@@ -91,7 +92,7 @@ class Renderer:
         """Whether it writes a call's arguments when they are an object, and when they are JSON."""
         text = json.dumps(arguments := {"x": ARGUMENT})
         as_object, as_text = (
-            self._try([turn("user", ASKED), calling(form)], TOOLS) for form in (arguments, text)
+            self.attempt([turn("user", ASKED), calling(form)], TOOLS) for form in (arguments, text)
         )
         return ARGUMENT in as_object, text in as_text
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from .edges import TAG, Edges, shared_start, unsure
 from .layouts import Message, bad_record
+from .omissions import Omissions
 from .renderer import MARKER, OTHER_TEMPLATE, Renderer
 
 _MARKERS = re.compile(r"73910582(\d{7})4")
@@ -192,6 +193,7 @@ def _as_written(text: str) -> Iterator[str]:
 class SpanFinder:
     def __init__(self, render: Renderer, with_tools: bool) -> None:
         self.render, self._edges = render, Edges(render, with_tools)
+        self.omissions = Omissions(render)
         self._skeletons: dict[tuple[str, ...], _Skeleton] = {}
         sought = {a or b for a, b in _SOUGHT.findall(render.source)}
         words = map(re.escape, sorted(sought, key=lambda word: (-len(word), word)))

@@ -12,8 +12,9 @@ import msgspec
 
 from ..errors import MissingFileError, UserError, first_line
 from ..tokenization import Tokenizer
-from .layouts import Conversation, bad_record, parse_conversation
+from .layouts import Conversation, Message, bad_record, parse_conversation
 from .renderer import DEFAULT_DAY, Renderer
+from .shield import Shield
 from .spans import Span, SpanFinder
 
 _OURS = ("messages", "add_generation_prompt", "strftime_now")
@@ -25,6 +26,10 @@ class ChatTemplate:
     # For conversations with tools. Most tokenizers have one template for both.
     source_with_tools: str
     variables: Mapping[str, Any]
+    # The texts that only the template may turn into special tokens.
+    specials: tuple[str, ...]
+    # Of the defaults. Under the first, conversations become the tokens that they did then.
+    edition: int
 
     @classmethod
     def of(
@@ -32,6 +37,7 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         chat_template: str | os.PathLike[str] | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
+        edition: int = 2,
     ) -> "ChatTemplate":
         """`chat_template` is Jinja text, a file, or the name of one of the tokenizer's."""
         own = tokenizer.chat_templates
@@ -56,12 +62,18 @@ class ChatTemplate:
                     f"pieces. Name a token that it can read with {name}=."
                 )
         variables = {**tokens, **_variables(template_kwargs)}
-        template = cls(source, with_tools, variables)
+        specials = tuple(tokenizer.special_texts()) if edition > 1 else ()
+        template = cls(source, with_tools, variables, specials, edition)
         template._finder(Conversation([]))  # A mistake shows now, and not at the first record.
         return template
 
     def description(self) -> object:
-        return [self.source, self.source_with_tools, dict(self.variables), DEFAULT_DAY]
+        first = [self.source, self.source_with_tools, dict(self.variables), DEFAULT_DAY]
+        return first if self.edition == 1 else [*first, self.edition]
+
+    @cached_property
+    def shield(self) -> Shield:
+        return Shield(self.specials)
 
     @cached_property
     def _variables_json(self) -> str:
@@ -70,32 +82,44 @@ class ChatTemplate:
     def _finder(self, conversation: Conversation) -> SpanFinder:
         with_tools = bool(conversation.tools)
         source = self.source_with_tools if with_tools else self.source
-        return _finder(source, self._variables_json, conversation.variables, with_tools)
+        if (own := conversation.variables) != "{}":
+            own = json.dumps(self.shield.hide(json.loads(own)))
+        return _finder(source, self._variables_json, own, with_tools)
+
+    def _inputs(self, conversation: Conversation) -> tuple[SpanFinder, list[Message], Any]:
+        finder = self._finder(conversation)
+        messages = self.shield.hide(finder.render.messages_of(conversation))
+        return finder, messages, self.shield.hide(conversation.tools)
 
     def render(self, conversation: Conversation, with_spans: bool = True) -> tuple[str, list[Span]]:
-        """The text, and the characters of it that the assistant has to produce."""
-        finder = self._finder(conversation)
-        messages = finder.render.messages_of(conversation)
-        text = finder.render(messages, conversation.tools)
-        return text, finder(text, messages, conversation.tools) if with_spans else []
+        """The text, with the shield's stand-ins, and what of it the assistant has to produce."""
+        finder, messages, tools = self._inputs(conversation)
+        text = finder.render(messages, tools)
+        if self.edition > 1:
+            finder.omissions.check(messages, tools)
+        return text, finder(text, messages, tools) if with_spans else []
 
     def prompt_and_answer(self, conversation: Any) -> tuple[str, str]:
         """All before a final assistant's turn, with the generation prompt, and that turn's text.
 
         The answer is empty if someone else speaks last. Tool calls are as the template has them.
+        The prompt has the shield's stand-ins.
         """
-        parsed = parse_conversation(conversation)
+        parsed = parse_conversation(conversation, self.edition)
         if parsed is None or [message["role"] for message in parsed.messages] == ["assistant"]:
             raise bad_record("the conversation has no prompt", "Remove it")
-        render = self._finder(parsed).render
-        messages, answer = render.messages_of(parsed), ""
+        finder, messages, tools = self._inputs(parsed)
+        answer = ""
         if messages[-1]["role"] == "assistant":
             answer = (last := messages.pop())["content"]
             if "tool_calls" in last:
                 text, spans = self.render(parsed)
                 span = next(span for span in spans if span.turn == len(messages))
-                answer = text[span.start : span.end].removesuffix(render.eos or "")
-        return render(messages, parsed.tools, prompts=True), answer
+                answer = text[span.start : span.end].removesuffix(finder.render.eos or "")
+        prompt = finder.render(messages, tools, prompts=True)
+        if self.edition > 1:
+            finder.omissions.check(messages, tools)
+        return prompt, self.shield.reveal(answer)
 
 
 @lru_cache(maxsize=16)

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ..cache import build_lock, digest_of
 from ..errors import UserError
 from ..storage import Location, Region, locate
 from ..store import TokenStore
+from ..store.checks import Check, failing, hash_of, note_as_intact
 from .base import Layout
 
-FORMAT_VERSION = 1
+# A plan of format 1 has no checksum, and so is worked out again.
+FORMAT_VERSION = 2
+_HEADER_BYTES, _CHECKSUM_BYTES = 16, 8
 
 
 class Plan:
@@ -31,16 +35,18 @@ class Plan:
         indexes = [file.identity() for file in store.index_files]
         key = digest_of([name, store.fingerprint, layout.width, indexes])
         file = locate(path := layout.cache / "plans" / f"{key}.bin")
-        if _region_of(file) is None:
-            # In a cache that cannot be written to, the plan stays in memory.
+        checks = [check_of(file)]
+        if failing(checks, path, layout.cache):
             with suppress(UserError, OSError), build_lock(path):
-                if _region_of(file) is None:
-                    values = work_out(_document_bounds(store), layout.width)
-                    with file.write() as draft:
-                        draft.write(np.array([FORMAT_VERSION, len(values)], "<i8").data)
-                        draft.write(np.ascontiguousarray(values, "<i8").data)
-        self._region = _region_of(file)
-        if self._region is None:
+                if failing(checks, path, layout.cache):
+                    _write(file, work_out(_document_bounds(store), layout.width))
+                    note_as_intact(checks, path, layout.cache)
+        self._region: Region | None = None
+        if not failing(checks, path, layout.cache):
+            count = (file.size() - _HEADER_BYTES - _CHECKSUM_BYTES) // 8
+            self._region = Region(file, "<i8", count, _HEADER_BYTES)
+        else:
+            # In a cache that cannot be written to, the plan stays in memory.
             self.values = work_out(_document_bounds(store), layout.width)
 
     @cached_property
@@ -58,11 +64,23 @@ def _document_bounds(store: TokenStore) -> NDArray[np.int64]:
     return bounds[np.diff(bounds, prepend=-1) > 0]
 
 
-def _region_of(path: Location) -> Region | None:
-    """None if the file is missing or cut short."""
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        version, count = np.frombuffer(path.read(0, 16), "<i8").tolist()
-        region = Region(path, "<i8", count, 16)
-        if version == FORMAT_VERSION and path.size() == region.stop:
-            return region
-    return None
+def check_of(file: Location) -> Check:
+    return Check(file, partial(_matches, file))
+
+
+def is_outdated(file: Location) -> bool:
+    return file.read(0, 8) == (1).to_bytes(8, "little")
+
+
+def _matches(file: Location) -> bool:
+    size = max(0, file.size() - _CHECKSUM_BYTES)
+    return not is_outdated(file) and hash_of(file, size) == file.read(size).hex()
+
+
+def _write(file: Location, values: NDArray[np.int64]) -> None:
+    digest = xxhash.xxh3_64()
+    with file.write() as draft:
+        for numbers in ([FORMAT_VERSION, len(values)], values):
+            draft.write(content := np.ascontiguousarray(numbers, "<i8").data)
+            digest.update(content)
+        draft.write(digest.digest())

@@ -14,6 +14,7 @@ from ..cache import CACHE_TAG, lock_for
 from ..errors import UserError
 from ..sources.contents import forget
 from ..storage import locate
+from ..store.checks import note_of
 from ..store.manifest import MANIFEST, Manifest
 
 _KEY = re.compile("[0-9a-f]{24}")
@@ -66,12 +67,14 @@ class Entry:
             for file in (files := _content(self.path)):
                 with _holding(file):
                     file.unlink(missing_ok=True)
+                note_of(file, self.path.parent).unlink(missing_ok=True)
             forget(self.path.parent, {file.stem for file in files})
         else:
             with _holding(self.path):
                 # First, so that an interrupted removal leaves an unfinished store.
                 (self.path / MANIFEST).unlink(missing_ok=True)
                 shutil.rmtree(self.path)
+            note_of(self.path, self.path.parent.parent).unlink(missing_ok=True)
             forget(self.path.parent.parent, {self.key})
 
 

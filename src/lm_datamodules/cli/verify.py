@@ -1,22 +1,26 @@
 """`lm-datamodules verify`: check every byte of exports and cache entries."""
 
+import hashlib
 import os
 from argparse import ArgumentParser
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from ..cache import cache_root
+from ..cache import cache_root, read_json
+from ..chunking import plans
 from ..errors import UserError
 from ..reporting import counted, printable, progress_bar
 from ..storage import Location, locate
 from ..storage.urls import is_url
+from ..store.checks import FILES_AT_ONCE, Check
 from ..store.export.manifest import folder_at
 from ..store.manifest import MANIFEST
-from ..store.verify import Check, checks_of
+from ..store.verify import checks_of
 from .cache import add_cache_option
 from .mistakes import PROGRAM
 
-_FILES_AT_ONCE = 8
+_JSON_FOLDERS = ("alphabets", "checked", "contents", "listings", "overlap")
 
 
 def main(argv: list[str]) -> None:
@@ -35,14 +39,39 @@ def main(argv: list[str]) -> None:
     root = cache_root(args.cache_dir)
     entries = sorted(file.parent for file in root.glob(f"tokens/*/{MANIFEST}"))
     folders = [folder for target in args.targets for folder in _named(target, entries, root)]
-    if not (folders := folders or [*map(locate, entries)]):
+    others = [] if folders else _beside_the_stores(root)
+    if not (folders := folders or [*map(locate, entries)]) and not others:
         print(printable(f"Nothing is cached in {root}."))
-    if faults := sum(map(_verify, folders)):
+    if faults := sum(map(_verify, folders)) + (_run(others, locate(root)) if others else 0):
         raise UserError(
-            f"{counted(faults, 'file')} failed the check. In the cache, remove each such shard, "
+            f"{counted(faults, 'file')} failed the check. In the cache, remove each such file, "
             "and the next run rebuilds it. In an export, restore it from a copy, or export again "
             "to a new folder."
         )
+
+
+def _beside_the_stores(root: Path) -> list[Check]:
+    checks = []
+    for plan in map(locate, sorted(root.glob("plans/*.bin"))):
+        if plans.is_outdated(plan):
+            print(printable(f"{plan}: has no checksum, so its next use works it out again"))
+        else:
+            checks.append(plans.check_of(plan))
+    for file in (file for name in _JSON_FOLDERS for file in sorted(root.glob(f"{name}/*.json"))):
+        checks.append(Check(locate(file), partial(_is_readable, file)))
+    for file in root.glob("downloads/tiny-shakespeare.txt"):
+        checks.append(Check(locate(file), partial(_is_shakespeare, file)))
+    return checks
+
+
+def _is_readable(file: Path) -> bool:
+    return read_json(file) is not None
+
+
+def _is_shakespeare(file: Path) -> bool:
+    from ..corpora.shakespeare import SHA256
+
+    return hashlib.sha256(file.read_bytes()).hexdigest() == SHA256
 
 
 def _named(target: str, entries: list[Path], root: Path) -> list[Location]:
@@ -59,13 +88,16 @@ def _named(target: str, entries: list[Path], root: Path) -> list[Location]:
 def _verify(folder: Location) -> int:
     """The number of faults, each of which is printed."""
     try:
-        checks = list(checks_of(folder))
+        return _run(list(checks_of(folder)), folder)
     except UserError as error:
         print(error)
         return 1
+
+
+def _run(checks: list[Check], folder: Location) -> int:
     faults = 0
     bar = progress_bar(f"Checking {folder}", len(checks), " files")
-    with bar, ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+    with bar, ThreadPoolExecutor(FILES_AT_ONCE) as threads:
         for check, fault in zip(checks, threads.map(Check.fault, checks), strict=True):
             bar.update()
             if fault:

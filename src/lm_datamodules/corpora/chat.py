@@ -36,7 +36,7 @@ class ChatDM(LMDataModule):
         on_bad_record: What to do with a record that cannot be used: "error", or "skip" and count.
         encoding: Of the files, as Python names it.
         quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
-            fields. By default they enclose fields, and a file that leaves doubt is reported.
+            fields. By default they enclose fields, and a file that leaves doubt is refused.
         chunking: How tokens become rows. By default, `PerDocument()`: a conversation a row.
         transform: A function from a record to a record of a known layout, or to None to drop it.
         split_by: "document", the default, assigns each conversation by a hash, and "position"
@@ -103,6 +103,6 @@ class _Chats(LabelledCorpus):
     def _encoder(self, job: TokenizedCorpus) -> ChatEncoder:
         if job.settings.tokenizer == "char":
             raise UserError('tokenizer="char" has no ids for a template\'s text. Pass "byte".')
-        data = self.data
-        template = ChatTemplate.of(job.tokenizer, data.chat_template, data.template_kwargs)
+        data, edition = self.data, job.settings.edition
+        template = ChatTemplate.of(job.tokenizer, data.chat_template, data.template_kwargs, edition)
         return ChatEncoder(template, data.train_on, job.settings.longest_record)

@@ -44,7 +44,7 @@ class PromptEncoder(RecordEncoder):
             return _Texts(prompt, target)
         assert self.template is not None
         try:
-            conversation = parse_conversation(prompt)
+            conversation = parse_conversation(prompt, self.template.edition)
             return _Texts(*self.template.prompt_and_answer(conversation or prompt), conversation)
         except BadRecord as error:
             raise _unskippable(error) from error
@@ -57,6 +57,7 @@ class PromptEncoder(RecordEncoder):
         of_plain = zip(
             _encode([texts.prompt for texts in plain], tokenizer),
             map(self._ended, _encode([texts.target for texts in plain], tokenizer)),
+            [None] * len(plain),
             strict=True,
         )
         of_chats = self._last_turns([t.conversation for t in parsed if t.conversation], tokenizer)
@@ -65,17 +66,19 @@ class PromptEncoder(RecordEncoder):
             if isinstance(pair := next(of_chats if texts.conversation else of_plain), BadRecord):
                 examples.append(pair)
                 continue
-            (prompt, kept), target = self._opened(pair[0], texts, tokenizer), pair[1]
+            prompt, target, remark = pair
+            prompt, kept = self._opened(prompt, texts, tokenizer)
             note = CUT * (len(prompt) + len(target) > self.width) + EMPTY * (not texts.target)
             # The prompt gives way to the target, down to half of the row.
             prompt = _shortened(prompt, max(self.width - len(target), self.width // 2), kept)
-            examples.append(_joined(prompt, target[: self.width - len(prompt)], note))
+            example = _joined(prompt, target[: self.width - len(prompt)], note)
+            examples.append(example._replace(remark=remark))
         return examples
 
     def _last_turns(
         self, conversations: list[Conversation], tokenizer: Tokenizer
-    ) -> Iterator[tuple[NDArray[Any], NDArray[Any]] | BadRecord]:
-        """The ids before each last turn, and its own with the template's end of turn."""
+    ) -> Iterator[tuple[NDArray[Any], NDArray[Any], str | None] | BadRecord]:
+        """The ids before each last turn, its own with the end of turn, and its remark."""
         assert self.template is not None
         encoded = ChatEncoder(self.template, "last", sys.maxsize).encode(conversations, tokenizer)
         for conversation, one in zip(conversations, encoded, strict=True):
@@ -85,7 +88,7 @@ class PromptEncoder(RecordEncoder):
                 yield BadRecord("the conversation ends with no answer to train on. Add one.")
             else:
                 first, last = np.flatnonzero(one.is_target)[[0, -1]]
-                yield one.ids[:first], one.ids[first : last + 1]
+                yield one.ids[:first], one.ids[first : last + 1], one.remark
 
     def _opened(
         self, ids: NDArray[Any], texts: _Texts, tokenizer: Tokenizer
@@ -109,6 +112,12 @@ class PredictionEncoder(PromptEncoder):
     def encode(self, parsed: list[_Texts], tokenizer: Tokenizer) -> list[Example | BadRecord]:
         examples: list[Example | BadRecord] = []
         for texts, ids in zip(parsed, _encode([t.prompt for t in parsed], tokenizer), strict=True):
+            if texts.conversation and self.template and self.template.shield.is_in(texts.prompt):
+                try:
+                    ids = self.template.shield.encode(texts.prompt, tokenizer).ids
+                except BadRecord as error:
+                    examples.append(_unskippable(error))
+                    continue
             prompt, kept = self._opened(ids, texts, tokenizer)
             target = np.frombuffer(texts.target.encode() + b"\0", np.uint8)
             examples.append(_joined(_shortened(prompt, self.width, kept), target))

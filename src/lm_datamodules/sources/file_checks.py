@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any
 
 from ..cache import digest_of, make_cache_folder, read_json, write_json
 from ..errors import UserError
-from .formats import TextFile, delimited, has_rows
+from ..reporting import printable
+from .formats import TextFile, TextOptions, delimited, has_rows
+from .formats.delimited import Survey
 from .formats.kinds import ARCHIVES, ROW_FORMATS, kind_of, leaves_of, starts_as_json_lines
 from .formats.text_file import unless_unreadable
 from .paths import file_identity
@@ -29,33 +32,45 @@ def is_read_anew(file: TextFile, cache: Path | None) -> bool:
     return is_delimited(file) and (file.quoting is False or _survey(file, cache).is_read_anew)
 
 
-def doubts_about(files: Sequence[TextFile], cache: Path | None) -> Iterator[str]:
-    for file in filter(is_delimited, files):
-        yield from _survey(file, cache).doubts
-    for file in files[:: -(-len(files) // _SAMPLED_FILES)]:
+def doubts_about(files: Sequence[TextFile], cache: Path | None, edition: int = 2) -> list[str]:
+    """Facts for the summary. It refuses a file that could be meant in two ways."""
+    surveys = list(_surveys(files, cache))
+    for survey in surveys:
+        if survey.ambiguity and edition > 1:
+            raise UserError(printable(survey.ambiguity))
+    return [doubt for survey in surveys for doubt in survey.doubts]
+
+
+def _surveys(files: Sequence[TextFile], cache: Path | None) -> Iterator[Survey]:
+    yield from (_survey(file, cache) for file in filter(is_delimited, files))
+    for file in files[:: -(-len(files) // _SAMPLED_FILES) or 1]:
         if kind_of(file) in ARCHIVES:
-            yield from _kept("members", [file], cache, partial(_look_into, file))["doubts"]
-        if kind_of(file) != ".txt":
-            continue
-        if starts_as_json_lines(file):
-            yield (
-                f"reads {file.name} as plain text, braces and all, though it starts as JSON Lines "
-                "does. To read its records, end its name in .jsonl."
-            )
-        elif file.head().startswith(b"<mediawiki"):
-            yield (
-                f"reads {file.name} as plain text, with all its XML and wiki markup. To train on "
-                "the articles, extract them first, as `wikiextractor --json` does."
-            )
+            yield Survey(**_kept("members 2", [file], cache, partial(_look_into, file)))
+        elif kind_of(file) == ".txt":
+            yield _survey_of_plain(file)
+
+
+def _survey_of_plain(file: TextFile) -> Survey:
+    # A separator says that it is plain text, and the reader refuses a column of its own accord.
+    if file.options == TextOptions(encoding=file.options.encoding) and starts_as_json_lines(file):
+        return Survey(
+            ambiguity=f"{file.name} is named as plain text, but starts as JSON Lines does. To read "
+            'its records, end its name in .jsonl. To train on its lines, pass separator="\\n".'
+        )
+    if file.head().startswith(b"<mediawiki"):
+        return Survey(doubts=[f"reads {file.name} as plain text, with its XML and wiki markup."])
+    return Survey()
 
 
 def _look_into(archive: TextFile) -> dict[str, Any]:
-    doubts: list[str] = []
+    found = Survey()
     # A fault is for the reading to report, if it gets that far.
     with unless_unreadable(UserError):
         for member, _ in islice(leaves_of(archive), _SAMPLED_FILES):
-            doubts += doubts_about([member], None)
-    return {"doubts": doubts}
+            for survey in _surveys([member], None):
+                found.doubts += survey.doubts
+                found.ambiguity = found.ambiguity or survey.ambiguity
+    return asdict(found)
 
 
 def check_separator(files: Sequence[TextFile], cache: Path | None) -> None:
@@ -95,9 +110,8 @@ def _holds(file: TextFile, mark: str) -> bool:
     return mark != "\n" and mark in overlap + "\n" * (not overlap.endswith("\n"))
 
 
-def _survey(file: TextFile, cache: Path | None) -> delimited.Survey:
-    found = _kept("survey", [file], cache, lambda: delimited.survey(file).as_json())
-    return delimited.Survey(found["is_read_anew"], found["doubts"])
+def _survey(file: TextFile, cache: Path | None) -> Survey:
+    return Survey(**_kept("survey 2", [file], cache, lambda: asdict(delimited.survey(file))))
 
 
 def _kept(

@@ -12,14 +12,17 @@ from typing import Any, NamedTuple
 from ..errors import UserError
 from ..storage.urls import is_url, without_secrets
 from .base import Block, CutPoints, Part, Place, Records, Source, checked, in_blocks
-from .file_checks import is_delimited
+from .file_checks import doubts_about, is_delimited
 from .files import FileSource
 from .formats import TextFile, TextOptions, delimited, has_rows, is_packed_text
-from .formats.columns import find_column, wrong_type
+from .formats.columns import find_column, respelled, wrong_type
 from .formats.kinds import ROW_FORMATS, leaves_of
 from .paths import find_anywhere
 from .remote import StorageOptions
 from .transform import Transform
+from .turns import LABELS, SETTINGS, TURNS, is_turns, label_fault
+
+_OF_CONVERSATIONS = (*TURNS, *SETTINGS, *LABELS, "functions", "completion")
 
 
 class Record(NamedTuple):
@@ -45,6 +48,7 @@ class PromptRecords(Source, Part):
     transform: Transform | None = None
     storage_options: StorageOptions = None
     label: str = "the prompts"
+    edition: int = 2
 
     def __post_init__(self) -> None:
         data, self._files = self.data, None
@@ -68,8 +72,8 @@ class PromptRecords(Source, Part):
             )
 
     def doubts(self) -> list[str]:
-        files = filter(is_delimited, self._files.files if self._files else [])
-        return [doubt for file in files for doubt in delimited.survey(file).doubts]
+        files = self._files.files if self._files else []
+        return doubts_about([*filter(is_delimited, files)], None, self.edition)
 
     def identity(self) -> object:
         return self._files and {
@@ -77,6 +81,7 @@ class PromptRecords(Source, Part):
             "columns": self.columns,
             "quoting": self.quoting,
             "transform": self.transform and self.transform.identity(),
+            **({"edition": self.edition} if self.edition > 1 else {}),
         }
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
@@ -97,7 +102,10 @@ class PromptRecords(Source, Part):
                 if row is None:
                     yield None, place
                     continue
-            if conversation := _conversation_in(row, self.columns):
+            if self.edition > 1 and isinstance(row, Mapping):
+                row = respelled(row, {*self.columns, *_OF_CONVERSATIONS})
+                _check_label(row, self.columns, place)
+            if conversation := _conversation_in(row, self.columns, self.edition):
                 yield Record(conversation), place
             elif self.transform or not self._files:
                 yield _checked(row, place, self.columns), place
@@ -122,29 +130,32 @@ class PromptRecords(Source, Part):
         )
 
 
-def _conversation_in(row: Any, columns: Sequence[str]) -> dict[str, Any] | None:
+def _check_label(row: Mapping[str, Any], columns: Sequence[str], place: Place) -> None:
+    """Beside a target of another name, a label is as likely to be that of a classification."""
+    if "completion" in columns[1:] and (fault := label_fault(row)):
+        raise UserError(f"{place()}: {fault[0]}. {fault[1]}.")
+
+
+def _conversation_in(row: Any, columns: Sequence[str], edition: int) -> dict[str, Any] | None:
     """As a record that `parse_conversation` takes."""
     if isinstance(row, list | tuple):
-        if _is_turns(row):
+        if is_turns(row):
             return {"messages": row}
         row = _as_dict(row, columns) if len(row) <= 2 else None
     if not isinstance(row, Mapping):
         return None
     if (prompt := row.get(columns[0])) is None:
-        names = "messages", "conversations", "conversation"
-        return dict(row) if any(_is_turns(row.get(name)) for name in names) else None
-    if not _is_turns(prompt):
+        return dict(row) if any(is_turns(row.get(name)) for name in TURNS) else None
+    if not is_turns(prompt):
         return None
     target = row.get(columns[1], row.get("completion")) if len(columns) > 1 else None
+    if edition > 1 and is_turns([target]):
+        target = [target]
     if target is not None and not isinstance(target, list | tuple):
         target = [{"role": "assistant", "content": str(target)}]
-    rest = {name: row[name] for name in ("system", "tools", "chat_template_kwargs") if name in row}
+    names = (*SETTINGS, *LABELS, "functions") if edition > 1 else SETTINGS
+    rest = {name: row[name] for name in names if name in row}
     return {"messages": [*prompt, *(target or [])], **rest}
-
-
-def _is_turns(value: Any) -> bool:
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and ("role" in first or "from" in first)
 
 
 def texts_in(record: Mapping[str, Any], columns: Sequence[str], place: Place) -> tuple[str, ...]:

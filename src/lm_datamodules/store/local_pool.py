@@ -108,7 +108,7 @@ class LocalPool(ThreadPoolExecutor):
         except Exception as error:
             with self._starting:
                 if not self._is_stopped:
-                    log.warning("A worker process failed (%r). Going on in this process.", error)
+                    log.info("A worker process failed (%r). Going on in this process.", error)
                 self._is_stopped = True
             raise WorkerFailedError from error
         if not results:

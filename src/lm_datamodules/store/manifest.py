@@ -2,13 +2,18 @@
 
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from ..cache import read_json
 from ..errors import UserError
 from ..storage import Location, Region
-from .checksum import combine
+from .checks import AT_ONCE, Check, failing
+from .checksum import checksum, combine
 from .shard import Shard
 from .token_store import TokenStore
 
@@ -51,13 +56,46 @@ class ShardRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         masked = mask.view if self.mask else None
         return Shard(str(tokens.path), self.tokens, tokens.view, ends.whole, self.documents, masked)
 
+    def check(self, folder: Location, dtype: str) -> Check:
+        expected = [dtype, self.tokens, self.documents, self.checksum, self.mask]
+        return Check(folder / self.file, partial(self._matches, folder, dtype), expected)
+
     def is_intact(self, folder: Location, dtype: str) -> bool:
+        """It reads all of a local file. At a URL, that is left to `lm-datamodules verify`."""
+        if folder.is_remote:
+            return self.is_complete(folder, dtype)
+        return self.check(folder, dtype).fault() is None
+
+    def is_complete(self, folder: Location, dtype: str) -> bool:
         last = self.regions(folder, dtype)[-1]
         try:
             # Asking for a byte too many checks the size as well.
             return last.path.read(max(0, last.stop - TAIL_BYTES), TAIL_BYTES + 1).hex() == self.tail
         except FileNotFoundError:
             return False
+
+    def _matches(self, folder: Location, dtype: str) -> bool:
+        tokens, index, mask = self.regions(folder, dtype)
+        if tokens.path.size() != mask.stop:
+            return False
+        between = tokens.path.read(tokens.stop, size) if (size := index.stop - tokens.stop) else b""
+        padding = index.offset - tokens.stop
+        ends = np.frombuffer(between[padding:], "<i8")
+        return (
+            not any(between[:padding])
+            and bool(((ends >= 0) & (ends <= self.tokens)).all() and (np.diff(ends) >= 0).all())
+            and _checksum_of(tokens, ends) == self.checksum
+            and self.mask in (None, _checksum_of(mask, ends[:0]))
+        )
+
+
+def _checksum_of(region: Region, ends: NDArray[np.int64]) -> str:
+    total, size = 0, np.dtype(region.dtype).itemsize
+    for start in range(0, region.length, AT_ONCE):
+        count = min(AT_ONCE, region.length - start)
+        content = region.path.read(region.offset + start * size, count * size)
+        total = combine(total, checksum(np.frombuffer(content, region.dtype), ends - start), start)
+    return f"{total:016x}"
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -88,8 +126,14 @@ class Manifest(msgspec.Struct, frozen=True):
             )
         return None
 
-    def is_intact(self, folder: Location) -> bool:
-        return all(record.is_intact(folder, self.dtype) for record in self.shards)
+    def checks(self, folder: Location) -> list[Check]:
+        return [record.check(folder, self.dtype) for record in self.shards]
+
+    def is_intact(self, folder: Location, cache: Path | None = None) -> bool:
+        """`cache` is where it is noted which shards have been checked."""
+        if folder.is_remote:
+            return all(record.is_intact(folder, self.dtype) for record in self.shards)
+        return not failing(self.checks(folder), Path(folder.address), cache)
 
     def open(self, folder: Location) -> TokenStore:
         shards = []

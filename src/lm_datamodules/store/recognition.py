@@ -37,7 +37,7 @@ def cached_store(recipe: Recipe, cache: Path, executor: Executor | None) -> Toke
 def _open(recipe: Recipe, contents: Contents, stores: Path) -> TokenStore | None:
     def whole(key: str) -> Manifest | None:
         manifest = Manifest.read(folder := locate(stores / key))
-        return manifest if manifest and manifest.is_intact(folder) else None
+        return manifest if manifest and manifest.is_intact(folder, stores.parent) else None
 
     key = contents.key if whole(contents.key) else contents.find(lambda key: bool(whole(key)))
     if key is None or (manifest := whole(key)) is None:

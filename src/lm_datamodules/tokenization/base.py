@@ -92,6 +92,14 @@ class Tokenizer(ABC):
         ids = (self.bos_id, self.eos_id, *self.prefix, *self.suffix)
         return [id_ for id_ in ids if id_ is not None]
 
+    def special_texts(self) -> list[str]:
+        """The texts that it encodes as special tokens."""
+        return []
+
+    def without_specials(self) -> "Tokenizer":
+        """A tokenizer to which those are text like any other."""
+        return self
+
     def character_offsets(self, texts: list[str]) -> list[list[tuple[int, int]]] | None:
         """Where each token starts and ends, if the tokenizer can tell."""
         return None

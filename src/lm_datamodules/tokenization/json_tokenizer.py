@@ -1,5 +1,6 @@
 """A tokenizer that a tokenizer.json describes, which is nearly every one."""
 
+import copy
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -126,6 +127,16 @@ class JsonTokenizer(Tokenizer):
         return [id_ for id_, token in added if token.special and id_ != engine.unknown_id] + (
             super().marker_ids()
         )
+
+    def special_texts(self) -> list[str]:
+        parts = msgspec.json.decode(self.spec, type=dict[str, msgspec.Raw])
+        added = [] if self.split_special_tokens else msgspec.json.decode(parts["added_tokens"])
+        return [token["content"] for token in added if token["special"]]
+
+    def without_specials(self) -> Tokenizer:
+        plain = copy.copy(self)
+        plain.split_special_tokens = True
+        return plain
 
     def character_offsets(self, texts: list[str]) -> list[list[tuple[int, int]]]:
         encodings = self._engine.reference.encode_batch(texts, add_special_tokens=False)

@@ -15,6 +15,7 @@ class PythonTokenizer(Tokenizer):
     def __init__(self, name: str, original: Any) -> None:
         self.name = name
         self._copy = copy.deepcopy(original)
+        self._options = {"add_special_tokens": False, "verbose": False}
         self._vocab: dict[str, int] = original.get_vocab()
         self.vocab_size = max(self._vocab.values()) + 1
         self.digest = digest_of([self._vocab, *_rules(original)])
@@ -22,14 +23,22 @@ class PythonTokenizer(Tokenizer):
     def encode_batch(self, texts: list[str]) -> Encoded:
         if not texts:
             return Encoded.from_lists([])
-        rows = self._copy(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        return Encoded.from_lists(rows)
+        return Encoded.from_lists(self._copy(texts, **self._options)["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._copy.decode(list(ids)))
 
     def token_to_id(self, token: str) -> int | None:
         return self._vocab.get(token)
+
+    def special_texts(self) -> list[str]:
+        added = self._copy.added_tokens_decoder.values()
+        return sorted({*self._copy.all_special_tokens, *(t.content for t in added if t.special)})
+
+    def without_specials(self) -> Tokenizer:
+        plain = copy.copy(self)
+        plain._options = self._options | {"split_special_tokens": True}
+        return plain
 
 
 def _rules(tokenizer: Any) -> list[object]:

@@ -1,7 +1,7 @@
 """Finding a column by name, and taking text from an Arrow array. `place` starts each error."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import pyarrow as pa
@@ -34,6 +34,17 @@ def spellings_of(wanted: str, names: Iterable[str]) -> list[str]:
     names = list(names)
     exact = [name for name in names if name == wanted]
     return exact or [name for name in names if name.strip().casefold() == wanted.casefold()]
+
+
+def respelled(record: Mapping[str, Any], wanted: Set[str]) -> Mapping[str, Any]:
+    """The record with each of the `wanted` fields under that spelling, if it has it just once."""
+    if record.keys() <= wanted:
+        return record
+    names = [name for name in record if isinstance(name, str)]
+    others = {name.strip().casefold() for name in names if name not in wanted} & wanted
+    found = {name: spellings_of(name, names) for name in others}
+    renamed = {alike[0]: name for name, alike in found.items() if len(alike) == 1}
+    return {renamed.get(name, name): value for name, value in record.items()} if renamed else record
 
 
 def fields_of(schema: pa.Schema) -> dict[str, object]:

@@ -11,12 +11,16 @@ from typing import Any
 
 from ...errors import UserError
 from ..base import MAX_RECORD_BYTES, Block, CutPoints, Records, in_blocks
+from ..turns import TURNS
 from .columns import NUMBER, USUAL_NAMES, fields_from, listed, spellings_of
 from .compression import suffixes_of
 from .quoting import QuoteWatch
 from .text_file import TextFile
 
 _DELIMITERS = ",;\t"
+# A header of records names one of these, whichever of them is wanted.
+_COLUMNS = (*TURNS, "instruction", "prompt")
+_NAME = re.compile(r"[\w .-]{0,40}")
 _SENTENCE = re.compile(r"\S \S+ \S+ \S| \S+[.!?]$")
 # For a file of one column, whose commas are then text. Decoded text never holds a lone surrogate.
 _NO_DELIMITER = "\udc00"
@@ -30,9 +34,8 @@ class Survey:
     is_read_anew: bool = False
     # For the user, each to follow the name of a DataModule.
     doubts: list[str] = field(default_factory=list)
-
-    def as_json(self) -> dict[str, Any]:
-        return {"is_read_anew": self.is_read_anew, "doubts": self.doubts}
+    # Why it cannot be told how the file is meant.
+    ambiguity: str | None = None
 
 
 def divide(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
@@ -55,6 +58,8 @@ def read(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
 
 
 def records(file: TextFile, start: int, stop: int | None) -> Records:
+    if file.is_own:
+        _check_for_a_title(file)
     rows = _table(file, Survey())
     header = next(rows, (0, []))[1]
     # Spreadsheets save empty rows as delimiters alone.
@@ -74,8 +79,7 @@ def survey(file: TextFile) -> Survey:
                 has_numbers, has_words = True, not NUMBER.fullmatch(text[:100])
     if has_numbers and not has_words:
         found.doubts.append(
-            f'finds only numbers in the "{file.options.text_column}" column of {file.name}. Check '
-            "that it is the right column, and that the file starts with a header."
+            f'finds only numbers in the "{file.options.text_column}" column of {file.name}.'
         )
     return found
 
@@ -134,9 +138,7 @@ def check_header(file: TextFile) -> None:
     if not header or spellings_of(wanted, header):
         return
     if (later := _line_of_header(file, wanted)) > line:
-        raise file.error(
-            line, f"this is above the header on line {later}. Remove what is above it."
-        )
+        raise _above_header(file, line, later)
     if any(spellings_of(name, header) for name in USUAL_NAMES):
         return
     if any(NUMBER.fullmatch(name[:100]) or _SENTENCE.search(name[:200]) for name in header):
@@ -145,6 +147,24 @@ def check_header(file: TextFile) -> None:
             f'no "{wanted}" field (found: {listed(header)}). This looks like a row of data, not a '
             f'header. Add a first line that names each column, with "{wanted}" among them.',
         )
+
+
+def _check_for_a_title(file: TextFile) -> None:
+    """Any columns may be wanted, so a title must be a lone cell above a row of known names."""
+    wanted = (file.options.text_column, *_COLUMNS)
+    line, header = next(_rows(file, wanted[0], Survey()), (0, []))
+    if sum(bool(name.strip()) for name in header) != 1:
+        return
+    if any(spellings_of(name, header) for name in (*wanted, *USUAL_NAMES)):
+        return
+    for number, text in islice(enumerate(file.lines(MAX_RECORD_BYTES), 1), line, 20):
+        cells = [cell.strip(' "\n') for cell in re.split(f"[{_DELIMITERS}]", text)]
+        if all(map(_NAME.fullmatch, cells)) and any(spellings_of(name, cells) for name in wanted):
+            raise _above_header(file, line, number)
+
+
+def _above_header(file: TextFile, line: int, later: int) -> UserError:
+    return file.error(line, f"this is above the header on line {later}. Remove what is above it.")
 
 
 def _line_of_header(file: TextFile, wanted: str) -> int:
@@ -183,10 +203,9 @@ def _rows(file: TextFile, wanted: str, found: Survey) -> Iterator[tuple[int, lis
                 yield line, row
             line = first + reader.line_num
         if watch and watch.doubtful_line:
-            found.doubts.append(
-                f"takes the quotes in {file.name} to enclose fields, and drops them, as on line "
-                f"{watch.doubtful_line}. Pass quoting=False if they are ordinary text, or "
-                "quoting=True if this is right."
+            found.ambiguity = (
+                f"{file.place(watch.doubtful_line)}: the quotes here may enclose a field, or be "
+                "part of its text. Pass quoting=True to drop them, or quoting=False to keep them."
             )
     except _csv().Error as error:
         if "field limit" in str(error):

@@ -40,7 +40,7 @@ class QuoteWatch:
             return True
         if not fits or any('"' in value for value in row if _doubled(value) in lines[0]):
             self._is_proven, self.doubtful_line = True, 0
-        elif self._is_tsv:
+        elif self._is_tsv and not is_indented:
             self.doubtful_line = self.doubtful_line or line
         return False
 

@@ -1,10 +1,11 @@
-"""The export format (see docs/export.md), and opening one, which reads only its manifest."""
+"""The export format (see docs/export.md), and opening one."""
 
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -15,6 +16,7 @@ from ...errors import UserError
 from ...storage import Location, locate
 from ...storage.urls import is_url
 from ...tokenization import Tokenizer
+from ..checks import Check, failing
 from ..manifest import ShardRecord
 from ..token_store import TokenStore
 from .tokenizers import TOKENIZER_FILE, TokenizerRecord
@@ -34,6 +36,9 @@ class StoreRecord(msgspec.Struct, frozen=True):
     dtype: str
     has_documents: bool
     shards: list[ShardRecord]
+
+    def checks(self, folder: Location) -> list[Check]:
+        return [record.check(folder, self.dtype) for record in self.shards]
 
 
 class SplitRecord(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -103,13 +108,14 @@ class Export:
     def folder_of(self, store: str) -> Location:
         return self.folder / "tokens" / store
 
-    def open(self, split: str, vocab_size: int | None) -> TokenStore:
+    def open(self, split: str, vocab_size: int | None, cache: Path | None = None) -> TokenStore:
+        """`cache` is where it is noted which shards have been checked."""
         record = self.manifest.splits[split]
         whole, folder = self.manifest.stores[record.store], self.folder_of(record.store)
-        # At a URL this would be a request for each shard.
-        for shard in () if folder.is_remote else whole.shards:
-            if not shard.is_intact(folder, whole.dtype):
-                raise _damaged(folder / shard.file)
+        # At a URL this would download every shard.
+        if not folder.is_remote:
+            for file in failing(whole.checks(folder), Path(folder.address), cache):
+                raise _damaged(file)
         shards = [shard.open(folder, whole.dtype) for shard in whole.shards]
         if not whole.has_documents:
             shards = [replace(shard, ends=None, documents=None) for shard in shards]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import UserError
-from ...reporting import log, progress_bar
+from ...reporting import progress_bar
 from ...tokenization import Tokenizer
 from ...tokenization.characters import CharTokenizer
 from ..token_store import TokenStore
@@ -38,12 +38,13 @@ def nanogpt_files(stores: Mapping[str, TokenStore], tokenizer: Tokenizer | None)
             f"nanoGPT reads 16-bit ids, and the tokenizer has {size:,} tokens. Pass "
             'format="megatron", or leave format= out.'
         )
-    if size > _NANOGPT_VOCABULARY:
-        log.warning("nanoGPT assumes %d tokens. Set its vocab_size to %d.", 50_304, size)
     files: Files = {f"{split}.bin": _ids(store, np.dtype("<u2")) for split, store in stores.items()}
+    meta: dict[str, object] = {"vocab_size": size}
     if isinstance(tokenizer, CharTokenizer):
         itos = {id_: tokenizer.decode([id_]) for id_ in range(size)}
-        meta = {"vocab_size": size, "itos": itos, "stoi": {char: i for i, char in itos.items()}}
+        meta |= {"itos": itos, "stoi": {char: id_ for id_, char in itos.items()}}
+    # Without this file, nanoGPT assumes GPT-2's vocabulary.
+    if "itos" in meta or size > _NANOGPT_VOCABULARY:
         files["meta.pkl"] = [pickle.dumps(meta, protocol=4)]
     return files
 

@@ -1,13 +1,11 @@
 """Ids with no header and no index, as nanoGPT writes them, and signs of a wrong `dtype`."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import UserError
-from ...reporting import printable
 from ...storage import Region
 from .token_file import HEAD_BYTES, Head, TokenFile
 
@@ -30,7 +28,10 @@ def open_raw(head: Head, dtype: np.dtype[Any] | None) -> TokenFile:
             "dtype=, and that the file is complete."
         )
     if doubt := _doubt_about(head, dtype):
-        warnings.warn(printable(doubt), stacklevel=1)
+        raise UserError(
+            f"{doubt} If they really are {dtype} ids, record that in a .npy file: "
+            f'np.save("ids.npy", np.memmap(path, "{dtype}", "r")).'
+        )
     shard = head.shard(Region(head.path, dtype.str, count))
     return TokenFile(head, dtype.str, shard, f"headerless {dtype.name}")
 
@@ -45,7 +46,7 @@ def _doubt_about(head: Head, dtype: np.dtype[Any]) -> str | None:
         if size > dtype.itemsize and head.size % size == 0 and _looks_wider(ids, size):
             return (
                 f"Every second id in {head.path} is tiny, as when {size}-byte ids are read as "
-                f'{dtype}. Check whether it needs dtype="uint{8 * size}".'
+                f'{dtype}. Pass dtype="uint{8 * size}".'
             )
     if dtype.itemsize > 1 and _looks_like_text(sample):
         return (
@@ -57,7 +58,7 @@ def _doubt_about(head: Head, dtype: np.dtype[Any]) -> str | None:
     if len(impossible) > len(ids) // 100:
         return (
             f"Read as {dtype}, {head.path} holds ids such as {impossible[0]:,}, which no "
-            'vocabulary has. Check whether it needs another type, such as dtype="uint16".'
+            'vocabulary has. Pass another type, such as dtype="uint16".'
         )
     return None
 

@@ -1,0 +1,26 @@
+"""Telling preference data, whose good answers lie beside its turns, from conversations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..sources.turns import TAKE_THE_GOOD, TURNS, is_turns, label_fault
+
+
+def preference_fault(record: Mapping[str, Any], answer_is_chosen: bool) -> tuple[str, str] | None:
+    """The cause and the fix, if training on the record would teach the wrong answer."""
+    if fault := label_fault(record):
+        return fault
+    if record.get("chosen") is None or record.get("rejected") is None or answer_is_chosen:
+        return None
+    chosen = record["chosen"]
+    key = next((key for key in TURNS if record.get(key) is not None), None)
+    if is_turns(chosen) and len(chosen) > 1:
+        fix = '{"messages": r["chosen"]}'
+    elif key:
+        fix = f'{{**r, "{key}": None, "prompt": r["{key}"], "completion": r["chosen"]}}'
+    elif "instruction" in record:
+        fix = '{**r, "output": r["chosen"]}'
+    else:
+        asked = next((key for key in ("prompt", "question", "input") if key in record), "prompt")
+        fix = f'{{**r, "prompt": r["{asked}"], "completion": r["chosen"]}}'
+    return 'it is preference data, with "chosen" and "rejected"', f"{TAKE_THE_GOOD}lambda r: {fix}"
