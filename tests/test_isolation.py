@@ -1,8 +1,7 @@
-"""Isolated documents stay apart in the model, or the user is told."""
+"""Isolated documents stay apart in the model, or the run is refused."""
 
 import copy
 import random
-import warnings
 from itertools import pairwise
 
 import pytest
@@ -25,7 +24,6 @@ from support import quiet_trainer, sentences, write_jsonl
 from support.processes import run_ranks
 from support.strategies import CpuFSDP
 
-pytestmark = pytest.mark.filterwarnings("error:.*(isolate documents|documents leak|Documents leak)")
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 257}
 OWN_SIZES = {
     "llama": {"intermediate_size": 32, "initializer_range": 0.5},
@@ -184,14 +182,36 @@ def test_a_leak_is_found_in_a_mixture_in_evaluation_rows_and_in_bare_loaders(pat
         quiet_trainer().predict(CausalLM(network("bloom")), batches)
 
 
-def test_a_step_that_undoes_the_isolation_is_warned_of(path):
-    data, mask = data_of(path, batch_format="xy"), torch.ones(3, 96)
-    fit(right := Own(network(), use_cache=False), data)
+def test_a_step_that_undoes_the_isolation_is_refused_before_the_weights_change(path):
+    fit(Own(network(), use_cache=False), data_of(path, batch_format="xy"))
+    mask = torch.ones(3, 96)
     for options, fault in [({}, "its cache on"), ({"attention_mask": mask}, "an attention_mask")]:
-        with pytest.warns(UserWarning, match=f"Own calls its model with {fault}"):
-            fit(wrong := Own(network(), **options), data_of(path, batch_format="xy"))
-        assert wrong.losses != pytest.approx(right.losses)
+        wrong = Own(network(), **options)
+        with pytest.raises(UserError, match=f"Own calls its model with {fault}"):
+            fit(wrong, data_of(path, batch_format="xy"))
+        assert all(map(torch.equal, wrong.parameters(), network().parameters()))
         assert not any(part._forward_pre_hooks for part in wrong.modules())
+
+
+@pytest.mark.parametrize("takes", [lambda rows, _: rows == 1, lambda _, width: width % 32 == 0])
+def test_a_kernel_that_refuses_the_first_probe_is_measured_in_another_shape(path, takes):
+    def check_shape(embedding, args):
+        if not takes(*args[0].shape):
+            raise ValueError("the kernel does not take this shape")
+
+    apart, leaking = network(), network("bloom")
+    for model in (apart, leaking):
+        model.get_input_embeddings().register_forward_pre_hook(check_shape)
+    assert fit(Own(apart), data_of(path, batch_size=1)).isfinite().all()
+    with pytest.raises(UserError, match="lets them leak"):
+        fit(Own(leaking), data_of(path, batch_size=1))
+
+
+def test_a_diverged_model_does_not_end_its_run(path):
+    model = network()
+    model.lm_head.weight.data.fill_(torch.nan)
+    fit(module := Own(model), data_of(path))
+    assert len(module.losses) == 2
 
 
 class Running(nn.Module):
@@ -218,12 +238,14 @@ def test_a_plain_module_is_measured_and_left_as_it_was():
     assert (model.calls, model.table.weight.grad) == (0, None)
 
 
-def test_a_module_that_cannot_be_measured_is_warned_of():
+def test_a_module_that_cannot_be_measured_is_refused():
     class Masked(Running):
         def forward(self, ids, mask=None):
             return super().forward(ids)
 
-    with pytest.warns(UserWarning, match="Masked keeps them apart could not be measured"):
+    with pytest.raises(
+        UserError, match="Masked keeps them apart could not be measured.*PerDocument"
+    ):
         keep_documents_apart(Masked())
 
 
@@ -259,7 +281,7 @@ def test_a_forward_that_leaks_is_refused_only_if_the_step_does_as_it_does(path):
         assert trainer.global_step == 0
 
 
-def test_a_network_that_names_its_positions_otherwise_is_not_refused():
+def test_a_network_that_names_its_positions_otherwise_is_not_said_to_leak():
     class Inner(Running):
         def forward(self, ids, positions=None):
             return super().forward(ids) if positions is None else self.table(ids)
@@ -268,7 +290,7 @@ def test_a_network_that_names_its_positions_otherwise_is_not_refused():
         def forward(self, ids):
             return self.model(ids)
 
-    with pytest.warns(UserWarning, match="could not be measured"):
+    with pytest.raises(UserError, match="could not be measured"):
         keep_documents_apart(ForInference(Inner(), None))
 
 
@@ -288,9 +310,7 @@ def losses_under(strategy, path):
         quiet_trainer(devices=2, strategy=made, **options).fit(module, data)
         return module.losses
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*could not be measured")
-        measured = losses(data_of(path))
+    measured = losses(data_of(path))
     if strategy != "fully_shard":
         with pytest.raises(UserError, match="BloomForCausalLM"):
             losses(data_of(path), "bloom")

@@ -37,7 +37,7 @@ def test_only_the_data_and_the_trainer_are_needed(text_file, capsys, caplog):
     trainer |= {"callbacks": [gone], "logger": [gone], "strategy": gone}
     written(text_file, trainer=trainer, model=gone, optimizer=gone, lr_scheduler=gone, notes="a")
     assert step(capsys) == wanted
-    assert "not_here.Thing cannot be imported" in caplog.text
+    assert "cannot be imported: not_here.Thing" in caplog.text
     run("prepare", "--config=config.yaml")
     run("export", "--config=config.yaml", "exported")
     assert Path("exported/lm-datamodules.json").exists()

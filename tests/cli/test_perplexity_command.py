@@ -71,7 +71,7 @@ def test_a_checkpoint_in_half_precision_with_a_named_tokenizer(folder, text_file
     model = CausalLM(folder)
     checkpoint = checkpoint_of(model, TextFilesDM(text_file, tokenizer="byte", seq_len=16))
     model.model.save_pretrained(folder)
-    flags = "--dtype=bfloat16", f"--tokenizer={folder}"
+    flags = "--dtype=bfloat16", f"--tokenizer={folder}", "--allow_other_tokenizer"
     assert score(checkpoint, text_file, *flags) == named(
         checkpoint, score(folder, text_file, *flags)
     )

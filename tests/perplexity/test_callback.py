@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from lm_datamodules import (
     C4DM,
     CausalLM,
+    MixtureDM,
     PerplexityCallback,
     TextFilesDM,
     evaluate_perplexity,
@@ -19,6 +20,7 @@ from lm_datamodules import (
 from lm_datamodules.errors import UserError
 
 from support import quiet_trainer
+from support.commands import refusal
 from support.processes import run_ranks
 from support.strategies import CpuFSDP
 
@@ -162,12 +164,20 @@ def test_slices_from_yaml_score_the_trainers_own_split(text_file):
     assert perplexity.results["held"].loss == pytest.approx(wanted, rel=1e-5)
 
 
-@pytest.mark.parametrize(("name", "warns"), [("c4", True), ("gptq-c4-new", False)])
-def test_training_on_c4_and_scoring_it_warns(name, warns, caplog):
-    corpus = C4DM(tokenizer="byte", seq_len=16, max_train_tokens=999, max_eval_tokens=999)
-    trainer = quiet_trainer(callbacks=[PerplexityCallback(name)], fast_dev_run=True)
-    trainer.fit(tiny(), datamodule=corpus)
-    assert ("trains on C4" in caplog.text) == warns
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_model_of_c4_is_never_scored_on_its_training_text(is_mixed, capsys):
+    data = C4DM(tokenizer="byte", seq_len=16, max_train_tokens=999, max_eval_tokens=999)
+    data, model = MixtureDM([data]) if is_mixed else data, tiny()
+    trainer = quiet_trainer(callbacks=[PerplexityCallback()], fast_dev_run=True)
+    trainer.fit(model, datamodule=data)
+    held_out = ["wikitext", "gptq-c4-new", "pg19"]
+    logged = [key for key in trainer.callback_metrics if key.startswith("perplexity/")]
+    assert logged == [f"perplexity/{name}" for name in held_out]
+    assert list(evaluate_perplexity(model, "byte", max_windows=1)) == held_out
+    trainer.save_checkpoint("a.ckpt")
+    assert "C4's train split" in refusal(capsys, "perplexity", "a.ckpt", "--slices=c4")
+    with pytest.raises(UserError, match="C4's train split"):
+        quiet_trainer(callbacks=[PerplexityCallback("c4")]).fit(model, datamodule=data)
 
 
 def fit_on(ranks, strategy, max_windows, path):

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -159,12 +160,12 @@ def test_an_encoder_beside_the_language_model_is_not_taken_for_it():
     assert evaluate(model) == evaluate(tiny())
 
 
-def test_a_function_with_dropout_on_gets_a_warning(caplog):
+def test_a_function_with_dropout_on_is_refused():
     network = tiny().train()
-    evaluate(network)
-    assert "dropout may be on" not in caplog.text
-    evaluate(lambda ids: network(ids), seq_len=32)
-    assert "dropout may be on" in caplog.text
+    with pytest.raises(UserError, match="dropout is on"):
+        evaluate(lambda ids: network(ids), seq_len=32)
+    drawing = evaluate(lambda ids: network.eval()(ids).logits + 0 * torch.rand(()), seq_len=32)
+    assert drawing.loss == pytest.approx(evaluate(network, seq_len=32).loss)
 
 
 def test_a_peft_model_scores_as_its_merged_weights():
@@ -187,7 +188,7 @@ def test_half_precision_is_finite_and_close(dtype):
 def test_results_print_safely_and_save_as_json(tmp_path):
     slices = ["harness-wikitext", Slice("odd\x1b[2J", text="ab" * 200)]
     results = evaluate_perplexity(tiny(), "byte", slices, max_windows=1, batch_size=64)
-    header, harness, odd = (line.split() for line in str(results).splitlines())
+    header, harness, odd = (re.split("  +", line) for line in str(results).splitlines())
     row = dict(zip(header, harness, strict=True))
     assert row["bits_per_byte"] == f"{results['harness-wikitext'].bits_per_byte:.4f}"
     assert odd[0] == "odd\\x1b[2J"

@@ -1,7 +1,6 @@
 """Models, tokenizers and results that would give a perplexity that only looks real."""
 
 import json
-import logging
 import math
 from importlib.util import find_spec
 from pathlib import Path
@@ -147,6 +146,13 @@ def test_weights_that_do_not_fit_are_refused(changes, message, folder, capsys):
         CausalLM(folder)
 
 
+def test_a_block_that_the_config_does_not_count_is_refused(folder):
+    extra = f"{LAYER.replace('0', '1')}.weight"
+    change_weights(folder / "model.safetensors", {extra: torch.ones(16, 16)})
+    with pytest.raises(UserError, match=f"{extra}, which its layers would ignore"):
+        CausalLM(folder)
+
+
 def test_another_tasks_head_is_only_mentioned(folder, caplog):
     change_weights(folder / "model.safetensors", {"value_head.weight": torch.ones(1, 16)})
     assert loss(CausalLM(folder), folder) == pytest.approx(loss(network(), folder))
@@ -167,50 +173,43 @@ def test_a_missing_back_end_is_named(folder, capsys):
     assert "aqlm" in message.replace(str(folder), "")
 
 
-def test_a_tokenizer_unlike_the_saved_one_gets_a_warning(folder, text_file, caplog):
+def test_a_tokenizer_unlike_the_saved_one_is_refused(folder, text_file, capsys):
     model, extended = CausalLM(folder), small_tokenizer()
     extended.add_special_tokens({"pad_token": "<pad>"})
-    loss(model, extended)
-    assert "gives other ids" not in caplog.text
-    loss(model, "byte")
-    run(*command(folder, "--tokenizer=byte"))
-    trainer = quiet_trainer(callbacks=PerplexityCallback(OWN, 16, 1), limit_val_batches=1)
-    trainer.validate(model, TextFilesDM(text_file, tokenizer="byte", seq_len=16), verbose=False)
-    assert caplog.text.count(f"byte gives other ids than the one saved with {folder}") == 3
+    assert loss(model, extended) == loss(model, folder)
+    data = TextFilesDM(text_file, tokenizer=folder, seq_len=16)
+
+    def logged(**options):
+        scores = PerplexityCallback(OWN, 32, 2, tokenizer="byte", **options)
+        quiet_trainer(callbacks=scores, limit_val_batches=1).validate(model, data, verbose=False)
+        return scores.results["own"].loss
+
+    for score in (lambda: loss(model, "byte"), logged):
+        with pytest.raises(UserError, match="byte is not the one that the model was trained with"):
+            score()
+    assert "--allow_other_tokenizer" in refusal(capsys, *command(folder, "--tokenizer=byte"))
+    wanted = pytest.approx(loss(network(), "byte"))
+    run(*command(folder, "--tokenizer=byte", "--allow_other_tokenizer"))
+    assert saved_loss() == wanted
+    assert logged(allow_other_tokenizer=True) == wanted
+    results = evaluate_perplexity(model, "byte", OWN, max_windows=2, allow_other_tokenizer=True)
+    assert results["own"].loss == wanted
 
 
-def test_a_tokenizer_unlike_a_checkpoints_gets_a_warning(folder, text_file, caplog):
-    trainer = quiet_trainer(max_steps=1, limit_val_batches=0, callbacks=PerplexityCallback(OWN))
+def test_a_tokenizer_unlike_a_checkpoints_is_refused(folder, text_file, capsys):
+    trainer = quiet_trainer(max_steps=1, limit_val_batches=0)
     trainer.fit(CausalLM(network()), TextFilesDM(text_file, tokenizer="byte", seq_len=16))
     trainer.save_checkpoint("a.ckpt")
-    assert "blind guess" not in caplog.text  # It is only starting to learn.
-    run(*command("a.ckpt", f"--tokenizer={folder}"))
-    assert "other ids than the one saved with a.ckpt" in caplog.text
+    message = refusal(capsys, *command("a.ckpt", f"--tokenizer={folder}"))
+    assert "not the one that a.ckpt was trained with" in message
 
 
-def test_a_far_smaller_tokenizer_gets_a_warning_with_none_to_compare(tmp_path, caplog):
-    CausalLM(network(), vocab_size=600).model.save_pretrained(tmp_path)
-    loss(CausalLM(tmp_path), small_tokenizer())
-    assert "was made for" not in caplog.text
-    loss(CausalLM(tmp_path), "byte")
-    assert f"has 257 tokens, but {tmp_path} was made for 600" in caplog.text
-
-
-def test_a_score_near_chance_gets_a_warning(caplog):
-    counts = torch.bincount(torch.tensor(list(TEXT.encode())), minlength=257)
-    for logits, warns in [((counts + 0.1).log(), False), ((counts + 0.1).log().roll(50), True)]:
-        evaluate_perplexity(lambda ids, x=logits: x.expand(*ids.shape, -1), "byte", OWN, 32)
-        assert ("a blind guess scores 257" in caplog.text) == warns
-
-
-def test_a_real_model_with_anothers_tokenizer(shared, caplog):
+def test_a_real_model_with_anothers_tokenizer(shared):
     text = Slice("wiki", text=(shared / "files/wiki.test.raw").read_text("utf-8")[:5000])
     model = CausalLM("EleutherAI/pythia-14m")
-    evaluate_perplexity(model, "EleutherAI/pythia-14m", text, 128, 2)
-    assert ("lm_datamodules", logging.WARNING) not in [said[:2] for said in caplog.record_tuples]
-    evaluate_perplexity(model, "openai-community/gpt2", text, 128, 2)
-    assert "gives other ids" in caplog.text
-    assert "blind guess" in caplog.text
+    assert evaluate_perplexity(model, "EleutherAI/pythia-14m", text, 128, 2)["wiki"].loss < 6
+    with pytest.raises(UserError, match='Pass tokenizer="EleutherAI/pythia-14m"'):
+        evaluate_perplexity(model, "openai-community/gpt2", text, 128, 2)
 
 
 def test_nan_is_reported_everywhere(folder, text_file, caplog, capsys):

@@ -1,6 +1,8 @@
+from datetime import timedelta
+
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 
 from lm_datamodules import (
     CausalLM,
@@ -10,6 +12,7 @@ from lm_datamodules import (
     TextFilesDM,
     evaluate_perplexity,
 )
+from lm_datamodules.errors import UserError
 
 from support import quiet_trainer, sentences
 from support.commands import TINY, run
@@ -63,6 +66,32 @@ def test_a_checkpoint_has_the_score_of_its_weights(saving, options, steps, text_
 def test_early_stopping_counts_each_score_once(options, last, text_file):
     stop = EarlyStopping(KEY, min_delta=1e9, patience=2)
     assert fit(text_file, stop, max_steps=30, **options).global_step == last
+
+
+def test_saving_by_time_cannot_monitor_a_score(text_file):
+    saver = ModelCheckpoint(monitor=KEY, train_time_interval=timedelta(hours=1))
+    with pytest.raises(UserError, match="every_n_train_steps"):
+        fit(text_file, saver, enable_checkpointing=True, max_steps=1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("every_n_steps", "val_batches"), [(None, 1), (None, 0), (4, 1)])
+def test_the_averaged_weights_are_scored_in_either_order(
+    order, every_n_steps, val_batches, text_file
+):
+    def trained(*callbacks):
+        limits = {"limit_train_batches": 4, "limit_val_batches": val_batches}
+        data = TextFilesDM(text_file, tokenizer="byte", seq_len=16, batch_size=2)
+        quiet_trainer(callbacks=[*callbacks], max_epochs=2, **limits).fit(model := tiny(), data)
+        return model
+
+    scores = PerplexityCallback(NOTES, 16, 2, every_n_steps=every_n_steps)
+    model = trained(*[EMAWeightAveraging(decay=0.8), scores][::order])
+    # A fit ends with the averaged weights.
+    averaged = trained(EMAWeightAveraging(decay=0.8))
+    assert all(map(torch.equal, model.parameters(), averaged.parameters()))
+    wanted = evaluate_perplexity(averaged, "byte", NOTES, 16, 2)["notes"].perplexity
+    assert model.trainer.callback_metrics[KEY].item() == pytest.approx(wanted, rel=1e-6)
 
 
 @pytest.mark.parametrize(("max_windows", "each"), [(None, 64), (4, 32)])

@@ -105,6 +105,33 @@ def test_a_model_does_not_differ_from_itself():
     assert (result.kl_max, result.top1_agreement, result.loss_difference) == (0, 1, 0)
 
 
+def test_a_reference_that_is_part_of_the_model_is_refused():
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
+    model = peft.get_peft_model(base := network(), lora).requires_grad_(False)
+    for one, other in [(model, base), (base, model), (Learner(model), base), (base, base)]:
+        with pytest.raises(UserError, match=r"copy.deepcopy\(base\) before get_peft_model"):
+            compared(one, other)
+    with pytest.raises(UserError, match="compared with itself"):
+        quiet_trainer(callbacks=[callback_for(base)]).validate(Learner(model), DataLoader(IDS))
+    check(compared(model, network())["own"], plain(model, network()))
+
+
+def test_the_start_gives_no_kl_until_there_was_training():
+    callback, module = callback_for("start"), Learner(network())
+    trainer = quiet_trainer(max_epochs=1, callbacks=[callback])
+    assert list(trainer.validate(module, DataLoader(IDS), verbose=False)[0]) == ["perplexity/own"]
+    trainer.fit(module, DataLoader(IDS, batch_size=4))
+    assert trainer.validate(module, DataLoader(IDS), verbose=False)[0]["perplexity/own/kl"] > 0.01
+
+
+def test_the_table_shows_the_clustered_intervals():
+    result = compared(nearby(), network())["own"]
+    assert "{:.4f} to {:.4f}".format(*result.loss_interval) in str(result)
+    assert "{:+.6f} to {:+.6f}".format(*result.loss_difference_interval) in str(result)
+    assert "stderr" not in str(result)
+
+
 def test_another_tokenizer_is_refused(tmp_path):
     with pytest.raises(UserError, match="share one"):
         compared(network(), network(), reference_tokenizer=small_tokenizer())
@@ -143,12 +170,12 @@ class Learner(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05)
 
 
-def callback_for(reference):
-    return PerplexityCallback(OWN, SEQ_LEN, tokenizer="byte", reference=reference)
+def callback_for(reference, **options):
+    return PerplexityCallback(OWN, SEQ_LEN, tokenizer="byte", reference=reference, **options)
 
 
-def fit(model, reference, epochs=1, ckpt_path=None):
-    callback = callback_for(reference)
+def fit(model, reference, epochs=1, ckpt_path=None, **options):
+    callback = callback_for(reference, **options)
     trainer = quiet_trainer(max_epochs=epochs, callbacks=[callback])
     trainer.fit(Learner(model), DataLoader(IDS, batch_size=4), ckpt_path=ckpt_path)
     return trainer, callback.results["own"]
@@ -156,7 +183,9 @@ def fit(model, reference, epochs=1, ckpt_path=None):
 
 def test_a_teacher_is_logged_and_changes_neither_training_nor_the_checkpoint(tmp_path):
     network(1).save_pretrained(tmp_path / "teacher")
-    trainer, result = fit(model := network(), str(tmp_path / "teacher"))
+    with pytest.raises(UserError, match="was made for 1,300. Pass reference_tokenizer="):
+        fit(network(), str(tmp_path / "teacher"))
+    trainer, result = fit(model := network(), str(tmp_path / "teacher"), reference_tokenizer="byte")
     check(result, plain(model, network(1)))
     assert trainer.callback_metrics["perplexity/own/kl"].item() == pytest.approx(result.kl)
     trainer.save_checkpoint(tmp_path / "with.ckpt")

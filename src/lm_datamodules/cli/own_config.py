@@ -125,11 +125,7 @@ def _is_needed_callback(callback: Any) -> bool:
 def _cannot_import(name: Any) -> bool:
     if not _is_name(name) or _find(name) is not None:
         return False
-    log.warning(
-        "%s cannot be imported, so it is taken to leave the data and its pace alone. If it does "
-        "not, put its module on PYTHONPATH.",
-        name,
-    )
+    log.info("Not read, since it cannot be imported: %s", name)
     return True
 
 

@@ -67,6 +67,11 @@ def _parser() -> ArgumentParser:
     add("--markdown", metavar="FILE", help="Also save the table here, as Markdown.")
     add("--plot", metavar="FILE", help="Draw the scores and the loss by position: png, svg or pdf.")
     add("--tokenizer", help="By default the model's own or, for a checkpoint, its DataModule's.")
+    add(
+        "--allow_other_tokenizer",
+        action="store_true",
+        help="Take a --tokenizer that gives the model's ids other meanings.",
+    )
     add("--seq_len", type=int, help="By default the slice's, or the model's context if shorter.")
     add("--max_windows", type=int, help="Score only each slice's first so many windows.")
     add("--stride", type=int, help="Start a window every so many tokens, and score each once.")

@@ -1,7 +1,6 @@
 """From the command's MODEL to a network and its tokenizer."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ from torch import nn
 from ..datamodule import LMDataModule
 from ..datamodule.hparams import NOT_SAVED, revive
 from ..errors import MissingFileError, UserError, first_line
+from ..forward.vocabulary import other_meaning
 from ..loading.state import DataState
 from ..model.networks import build_network
 from ..model.pretrained import load_pretrained
-from ..perplexity.doubts import compare_tokenizers
 from ..tokenization import Tokenizer, load_tokenizer
 from .checkpoints import SHARDED_METADATA, read_checkpoint
 from .model_files import download_model, revision_folder
@@ -54,16 +53,20 @@ class ModelSource:
         is_pinned = revision and not path.exists()
         self._snapshot = revision_folder(self._repo, revision) if is_pinned else None
 
-    def tokenizer(self, given: str | None) -> Tokenizer:
+    def tokenizer(self, given: str | None, allow_other: bool) -> Tokenizer:
         """The one given, or else the one that the model was trained with."""
         if given is None:
             return self._own_tokenizer()
         tokenizer = load_tokenizer(given)
-        with suppress(Exception):  # One is often given because the saved one cannot be had.
-            own = self._own_tokenizer()
-            # For any other model the scorer compares, now that the files are on this machine.
-            if self._checkpoint is not None:
-                compare_tokenizers(tokenizer, own, self._name)
+        try:
+            own = tokenizer if allow_other else self._own_tokenizer()
+        except Exception:  # One is often given because the saved one cannot be had.
+            return tokenizer
+        if conflict := other_meaning(tokenizer, own):
+            raise UserError(
+                f"--tokenizer {given} is not the one that {self._name} was trained with: "
+                f"{conflict}. Leave it out or, if that is on purpose, add --allow_other_tokenizer."
+            )
         return tokenizer
 
     def _own_tokenizer(self) -> Tokenizer:

@@ -57,7 +57,7 @@ class Report:
         print(first if self._is_plain else as_text(self.scores))
         for name in first:
             if len({results[name].digest for results in self.scores.values()}) > 1:
-                log.warning(
+                log.info(
                     'The models saw different tokens or windows of "%s", so their perplexities do '
                     "not compare. Compare bits_per_byte, with the same --seq_len.",
                     name,

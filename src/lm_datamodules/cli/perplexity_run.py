@@ -5,18 +5,22 @@ import math
 import traceback
 from argparse import Namespace
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..cache import cache_root
 from ..errors import UserError, first_line
+from ..perplexity.c4 import was_trained_on_c4
 from ..perplexity.evaluate import evaluate_perplexity
 from ..perplexity.evaluation import Evaluation
 from ..perplexity.result import PerplexityResults
 from ..perplexity.slices import DEFAULT_SLICES, Slice
 from ..reporting import log
+from .checkpoints import read_checkpoint
 from .perplexity_model import ModelSource, choose_device
 from .perplexity_report import Report
 
@@ -36,6 +40,10 @@ class Run:
         own = [Slice(path, path=path, **reading) for path in args.text]
         self._options = {name: getattr(args, name) for name in _OPTIONS}
         self._evaluation = Evaluation([*args.slices, *own] or DEFAULT_SLICES, **self._options)
+        if any(map(_is_trained_on_c4, filter(None, [*args.models, args.reference]))):
+            self._evaluation = self._evaluation.held_out_from_c4()
+        # With no --tokenizer, each model is scored with the one that it was trained with.
+        self._options["allow_other_tokenizer"] = args.allow_other_tokenizer or not args.tokenizer
         self._report = Report(args)
         self._device = choose_device(args.device)
         if args.reference:
@@ -55,7 +63,7 @@ class Run:
                         traceback.print_exc()
                     cause = str(error) if isinstance(error, UserError) else first_line(error)
                     failures.append(f"{name} was not scored: {cause}")
-                    log.warning("%s", failures[-1])
+                    log.info("%s", failures[-1])
                 else:
                     self._report.save()
                     failures += self._not_finite(name, results)
@@ -72,7 +80,7 @@ class Run:
         if args.reference_device:
             device = choose_device(args.reference_device, "--reference_device")
         source = ModelSource(args.reference)
-        tokenizer = source.tokenizer(args.tokenizer)
+        tokenizer = source.tokenizer(args.tokenizer, args.allow_other_tokenizer)
         self._evaluation.prepare(tokenizer, cache_root(args.cache_dir))
         network = source.load(args.reference_dtype or args.dtype).to(device)
         return {"reference": network, "reference_tokenizer": tokenizer}
@@ -80,7 +88,7 @@ class Run:
     def _score(self, name: str) -> PerplexityResults:
         args = self._args
         source = ModelSource(name)
-        tokenizer = source.tokenizer(args.tokenizer)
+        tokenizer = source.tokenizer(args.tokenizer, args.allow_other_tokenizer)
         self._evaluation.prepare(tokenizer, cache_root(args.cache_dir))
         model = source.load(args.dtype).to(self._device)
         results = evaluate_perplexity(
@@ -100,3 +108,9 @@ class Run:
                 "--reference_dtype float32."
             ]
         return []
+
+
+def _is_trained_on_c4(name: str) -> bool:
+    with suppress(UserError):  # It is no checkpoint, or its turn will say what is wrong with it.
+        return was_trained_on_c4(read_checkpoint(Path(name).expanduser()))
+    return False

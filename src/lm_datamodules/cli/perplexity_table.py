@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from ..perplexity.result import PerplexityResult, PerplexityResults
+from ..perplexity.table import aligned, shown
 from ..terminal import printable
 
 # By the name that the command was given for each model.
@@ -39,11 +40,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&$@#:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 
 
 def as_text(scores: Scores) -> str:
-    columns = []
-    for name, cells in _shown(scores).items():
-        pad, width = str.rjust if _COLUMNS[name] else str.ljust, max(map(len, [name, *cells]))
-        columns.append([pad(cell, width) for cell in (name, *cells)])
-    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+    return aligned(shown(_rows(scores), _COLUMNS), _COLUMNS)
 
 
 def as_markdown(scores: Scores) -> str:
@@ -51,7 +48,7 @@ def as_markdown(scores: Scores) -> str:
         [name, "--:", *cells]
         if _COLUMNS[name]
         else [name, "---", *(_MARKUP.sub(r"\\\g<0>", cell) for cell in cells)]
-        for name, cells in _shown(scores).items()
+        for name, cells in shown(_rows(scores), _COLUMNS).items()
     ]
     return "".join(f"| {' | '.join(row)} |\n" for row in zip(*columns, strict=True))
 
@@ -85,21 +82,6 @@ def _rows(scores: Scores) -> list[dict[str, Any]]:
 
 def _fields(score: PerplexityResult | Any) -> dict[str, Any]:
     return {key: value for key, value in vars(score).items() if not key.startswith("_")}
-
-
-def _shown(scores: Scores) -> dict[str, list[str]]:
-    rows = _rows(scores)
-    return {
-        name: [_cell(row.get(name), spec) for row in rows]
-        for name, spec in _COLUMNS.items()
-        if any(row.get(name) is not None for row in rows)
-    }
-
-
-def _cell(value: Any, spec: str) -> str:
-    if isinstance(value, tuple | list):
-        return " to ".join(format(end, spec) for end in value)
-    return "-" if value is None else printable(format(value, spec))
 
 
 def _flat(row: Mapping[str, Any]) -> dict[str, Any]:

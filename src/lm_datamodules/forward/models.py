@@ -94,18 +94,13 @@ def has_forward(module: nn.Module) -> bool:
     return getattr(module.forward, "__qualname__", None) not in stubs
 
 
-def check_model(model: Model, *, vocab_size: int | None = None, seq_len: int | None = None) -> None:
-    """Refuse a model that is not causal, or is too small for the tokenizer or the window."""
+def check_model(model: Model, seq_len: int | None = None) -> None:
+    """Refuse a model that is not causal, or is too small for the window."""
     if sees_ahead(model):
         raise UserError(
             f"{type(find_transformer(model)).__name__} is a masked or encoder-decoder model: it "
             "sees the tokens that it should predict. Pass a causal language model, such as GPT-2 "
             "or Llama."
-        )
-    if vocab_size and (size := embedding_size(model)) and vocab_size > size:
-        raise UserError(
-            f"The tokenizer has {vocab_size:,} tokens, but the model's embedding has {size:,}. "
-            f"Pass the model's own tokenizer, or give the model vocab_size={vocab_size}."
         )
     if seq_len and (context := context_length(model)) and seq_len > context:
         raise UserError(
@@ -150,7 +145,7 @@ class Logits:
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._keywords = {p.name for p in named}
         if any(p.kind is p.VAR_KEYWORD for p in parameters) and find_transformer(inner) is not None:
-            self._keywords |= {"attention_mask", "position_ids", "use_cache"}
+            self._keywords |= {"attention_mask", "position_ids", "use_cache", "labels"}
         self._ids_by_name = "input_ids" in self._keywords or all(
             p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters
         )
@@ -169,17 +164,17 @@ class Logits:
         position_ids: Tensor | None = None,
     ) -> Tensor:
         if self._logits_fn:
-            return self._logits_in(self._logits_fn(self._model, input_ids), input_ids)
-        options = self._options(input_ids, attention_mask, position_ids)
-        if self._ids_by_name:
-            output = self._model(input_ids=input_ids, **options)
-        else:
-            output = self._model(input_ids, **options)
-        return self._logits_in(output, input_ids)
+            return self.logits_in(self._logits_fn(self._model, input_ids), input_ids)
+        return self.logits_in(self.output(input_ids, attention_mask, position_ids), input_ids)
 
-    def _options(
-        self, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None
-    ) -> dict[str, Any]:
+    def output(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        labels: Tensor | None = None,
+    ) -> Any:
+        """All that the model returns."""
         if position_ids is not None and "position_ids" not in self._keywords:
             raise UserError(
                 f"The batch isolates documents, but {self._name} takes no position_ids. "
@@ -189,9 +184,13 @@ class Logits:
             attention_mask = torch.ones_like(input_ids)
         # Padding is on the right, so a causal model that takes no mask loses nothing.
         given = {"attention_mask": attention_mask, "position_ids": position_ids, "use_cache": False}
-        return {k: v for k, v in given.items() if v is not None and k in self._keywords}
+        given["labels"] = labels
+        options = {k: v for k, v in given.items() if v is not None and k in self._keywords}
+        if self._ids_by_name:
+            return self._model(input_ids=input_ids, **options)
+        return self._model(input_ids, **options)
 
-    def _logits_in(self, output: Any, input_ids: Tensor) -> Tensor:
+    def logits_in(self, output: Any, input_ids: Tensor) -> Tensor:
         found = getattr(output, "logits", output)
         if isinstance(found, Mapping):
             found = found.get("logits")

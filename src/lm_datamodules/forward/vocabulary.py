@@ -39,22 +39,36 @@ def check_vocabulary(
     module: Model, tokenizer: Tokenizer, allow_other: bool = False, cache: Path | None = None
 ) -> None:
     """Refuse a tokenizer that gives the model's ids other meanings, or has ids that it lacks."""
-    transformer = _main_transformer(module)
-    size = embedding_size(transformer or module)
-    if not allow_other and (source := tokenizer_source(module)):
-        own = load_own_tokenizer(module, cache)
-        if own is not None and (conflict := other_meaning(tokenizer, own)):
+    if not allow_other:
+        if (own := load_own_tokenizer(module, cache)) is None:
+            check_size_alone(module, tokenizer, f"Pass the model's own tokenizer. {_ON_PURPOSE}")
+        elif conflict := other_meaning(tokenizer, own):
             raise UserError(
                 f"The tokenizer {tokenizer.name} is not the one that the model was trained with: "
                 f'{conflict}. Pass tokenizer="{own.name}". {_ON_PURPOSE}'
             )
-        if own is None and size and size > 2 * tokenizer.vocab_size:
-            raise UserError(
-                f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but {source} "
-                f"was made for {size:,}. Pass the model's own tokenizer. {_ON_PURPOSE}"
-            )
     # Any other module may map the ids before it looks them up.
-    if size and tokenizer.vocab_size > size and (transformer or not allow_other):
+    if not allow_other or _main_transformer(module) is not None:
+        check_embedding(module, tokenizer)
+
+
+def check_size_alone(module: Model, tokenizer: Tokenizer, fix: str) -> None:
+    """With no tokenizer to compare with, refuse one far too small for a pretrained model."""
+    source = tokenizer_source(module)
+    if (
+        source
+        and (size := embedding_size(_main_transformer(module)) or 0) > 2 * tokenizer.vocab_size
+    ):
+        raise UserError(
+            f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but {source} "
+            f"was made for {size:,}. {fix}"
+        )
+
+
+def check_embedding(module: Model, tokenizer: Tokenizer) -> None:
+    """Refuse a tokenizer that has ids past the model's embedding."""
+    transformer = _main_transformer(module)
+    if (size := embedding_size(transformer or module)) and tokenizer.vocab_size > size:
         fix = (
             f"call resize_token_embeddings({tokenizer.vocab_size}) on it"
             if transformer

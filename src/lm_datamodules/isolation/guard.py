@@ -1,6 +1,5 @@
 """Check a Trainer's module before it gets a batch of isolated documents."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+from ..errors import UserError
 from ..forward.models import evaluating, find_transformer
 from ..lightning_internals import call_in_strategy, wraps_weights
 from ..loading.batches import flash_guards, positions_of
@@ -59,27 +59,29 @@ class IsolationGuard(Callback):
             self._watched_steps.add(step)
             self._watch(pl_module)
 
-    def _on_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
-    ) -> None:
+    def _judge(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if self._hooks and not self._faults:
             refuse(self._suspect)  # No call was seen that would clear it.
         self._unhook()
         faults, self._faults = self._faults, []
         if faults and all(faults):
-            warnings.warn(
+            raise UserError(
                 f"Documents leak into each other: {type(pl_module).__name__} calls its model "
                 f"{faults[0]}. Pass the batch's position_ids, use_cache=False and no "
-                f"attention_mask, or use {WITHOUT_ISOLATION}.",
-                stacklevel=1,
+                f"attention_mask, or use {WITHOUT_ISOLATION}."
             )
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
+    ) -> None:
+        self._judge(trainer, pl_module)
 
     # Not `on_fit_start`, before which a sharded model has not been given its checkpoint.
     on_train_start = on_validation_start = on_test_start = _on_start
     on_train_batch_start = on_validation_batch_start = _on_batch_start
     on_test_batch_start = on_predict_batch_start = _on_batch_start
-    on_train_batch_end = on_validation_batch_end = _on_batch_end
-    on_test_batch_end = on_predict_batch_end = _on_batch_end
+    on_train_batch_end = on_validation_batch_end = _judge
+    on_test_batch_end = on_predict_batch_end = _judge
     teardown = on_exception = _reset
 
     def _watch(self, pl_module: LightningModule) -> None:

@@ -1,9 +1,9 @@
 """Measure whether a model keeps documents apart: change one, and look at the next."""
 
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from ..errors import UserError, first_line
 from ..forward.models import evaluating, find_transformer, has_forward, sees_ahead
+from ..loading.ranks import tell
 from .flash import supply_document_ends
 
-WIDTH = 15
+# A kernel may refuse the narrow rows, or take documents in one row only.
+_WIDTHS = (15, 128)
 _ROWS = 8
 _IDS = 64
 _TARGETS = ("labels", "targets")
@@ -31,13 +33,13 @@ def keep_documents_apart(model: nn.Module) -> None:
     the autocast that the model needs. A Trainer does all this by itself.
 
     Raises:
-        UserError: If documents leak into each other.
+        UserError: If documents leak into each other, or that cannot be measured.
     """
     supply_document_ends(model)
     device = next((weight.device for weight in model.parameters()), torch.device("cpu"))
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module
-    refuse(find_leak(model, device, WIDTH))
+    refuse(find_leak(model, device, max(_WIDTHS)))
 
 
 def refuse(leaking: str | None) -> None:
@@ -51,19 +53,28 @@ def refuse(leaking: str | None) -> None:
         )
 
 
+class _NotFiniteError(Exception):
+    """The model has diverged, which is no reason to end its run."""
+
+
 def find_leak(model: nn.Module, device: torch.device, width: int) -> str | None:
-    """The name of a network in `model` that leaks, if any does. It warns if it cannot tell."""
+    """The name of a network in `model` that leaks, if any does. It refuses if it cannot tell."""
     if width < 3:
         return None
     failures: list[str] = []
-    verdicts = list(_verdicts(model, device, min(width, WIDTH), failures))
-    if not verdicts:
-        warnings.warn(
+    try:
+        verdicts = list(_verdicts(model, device, width, failures))
+    except _NotFiniteError:
+        tell(f"The output of {type(model).__name__} is NaN.")
+        return None
+    # A lone table has no layer through which one token could reach another.
+    layers = sum(bool(list(part.parameters(recurse=False))) for part in model.modules())
+    if not verdicts and (failures or layers > 1):
+        raise UserError(
             f"The batches isolate documents, but whether {type(model).__name__} keeps them apart "
             f"could not be measured ({failures[0] if failures else 'it has no forward'}). Give it "
-            "a forward(input_ids, position_ids) that returns logits, or use "
-            f"{WITHOUT_ISOLATION}.",
-            stacklevel=1,
+            "a forward(input_ids, position_ids) that returns logits. Or give each document a row "
+            f"with PerDocument(), or let them see each other with {WITHOUT_ISOLATION}."
         )
     return next((_name(network) for network, leaks in verdicts if leaks), None)
 
@@ -75,26 +86,34 @@ def _verdicts(
     parameters = _parameters(module)
     # A forward without positions may be for inference only, with the steps going round it.
     inner_takes_them = any(map(_takes_positions, _networks_in(module)))
-    if parameters and (_takes_positions(module) or not inner_takes_them):
-        try:
-            leaks = _leaks(module, device, width)
-        except UserError:
-            raise
-        except Exception as error:  # The call is a guess, so its failure must not end a run.
-            failures.append(first_line(error))
-        else:
-            has_other_means = any(map(_takes_more_than_ids, (module, *_networks_in(module))))
-            if not leaks or _takes_positions(module) or not has_other_means:
-                yield module, leaks
-                return
-            failures.append("it takes no position_ids, and leaks when given the ids alone")
+    is_tried = parameters and (_takes_positions(module) or not inner_takes_them)
+    if is_tried and (leaks := _leaks_at_any_shape(module, device, width, failures)) is not None:
+        has_other_means = any(map(_takes_more_than_ids, (module, *_networks_in(module))))
+        if not leaks or _takes_positions(module) or not has_other_means:
+            yield module, leaks
+            return
+        failures.append("it takes no position_ids, and leaks when given the ids alone")
     # FSDP would take a part that is called first for the root.
     if not hasattr(module, "unshard"):
         for network in _networks_in(module):
             yield from _verdicts(network, device, width, failures)
 
 
-def _leaks(network: nn.Module, device: torch.device, width: int) -> bool:
+def _leaks_at_any_shape(
+    network: nn.Module, device: torch.device, widest: int, failures: list[str]
+) -> bool | None:
+    """By the first shape of batch that the network takes. None if it takes none."""
+    for width, rows in product(sorted({min(width, widest) for width in _WIDTHS}), (_ROWS, 1)):
+        try:
+            return _leaks(network, device, width, rows)
+        except (UserError, _NotFiniteError):
+            raise
+        except Exception as error:  # The call is a guess, and a kernel may raise anything.
+            failures.append(first_line(error))
+    return None
+
+
+def _leaks(network: nn.Module, device: torch.device, width: int, rows_at_once: int) -> bool:
     """Each row has three documents. The middle one is watched while the others change rows.
 
     Moving documents keeps the load of each expert in a mixture, and so nearly all rounding. What
@@ -116,15 +135,18 @@ def _leaks(network: nn.Module, device: torch.device, width: int) -> bool:
                 documents[moved] = documents[moved].roll(1, 0)
             counts = torch.cat([torch.arange(part.shape[1], device=device) for part in documents])
             with torch.compiler.set_stance("force_eager"):
-                output = _call(network, torch.cat(documents, 1), counts.repeat(_ROWS, 1))
-            return output[:, length : width - length].flatten(1).cpu()
+                outputs = [
+                    _call(network, rows, counts.repeat(rows_at_once, 1))[:, length : width - length]
+                    for rows in torch.cat(documents, 1).split(rows_at_once)
+                ]
+            return torch.cat(outputs).flatten(1).cpu()
 
     plain, *others = watched(None), watched(0), watched(2)
     # A model may rule ids out with an infinite logit.
     base, *changed = (output.double().nan_to_num(torch.nan, 0, 0) for output in (plain, *others))
     change, rounding = ((output - base).norm(dim=1) for output in changed)
     if (change + rounding).isnan().any():
-        raise ValueError("its output is NaN")
+        raise _NotFiniteError
     floor = max(1e-5, torch.finfo(plain.dtype).eps / 16) * base.norm(dim=1)
     return bool((change > floor + 4 * rounding.max()).all())
 

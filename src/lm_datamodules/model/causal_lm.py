@@ -18,11 +18,12 @@ from ..datamodule.hparams import NOT_SAVED
 from ..errors import UserError, check_choice, first_line, whole_number
 from ..forward.losses import in_float64, next_tokens, precise_losses, token_losses
 from ..forward.models import Logits, check_model
-from ..forward.vocabulary import note_tokenizer_source
+from ..forward.vocabulary import check_embedding, note_tokenizer_source
 from ..isolation.flash import supply_document_ends
 from ..isolation.guard import guard_isolation
 from ..lightning_internals import restart_validation, trainer_of
 from ..loading.batches import IGNORED
+from .auxiliary_loss import AuxiliaryLoss, may_add_a_loss
 from .generation import continue_prompts
 from .networks import build_network, plain_config
 from .source_losses import SourceLosses
@@ -36,7 +37,9 @@ class CausalLM(LightningModule):
 
     It logs `train/loss`, `val/loss`, `val/perplexity`, `test/loss` and `test/perplexity`, each a
     mean over the tokens of all ranks. With several loaders it adds `val/<name>/loss` and so on.
-    On a mixture that has `with_origin=True` it adds `train/<source>/loss`.
+    On a mixture that has `with_origin=True` it adds `train/<source>/loss`. A source of weight 0 is
+    logged under its own name only. What a Transformers model adds to its loss, such as a router's,
+    is trained on and is part of `train/loss`.
 
     A checkpoint holds the config of a Transformers model and of its PEFT adapters, so
     `load_from_checkpoint(path)` needs nothing else. For any other module, pass `model=` again.
@@ -88,6 +91,9 @@ class CausalLM(LightningModule):
         check_model(self.model)
         supply_document_ends(self.model)
         self._sums: dict[int, Tensor] = {}
+        self._may_add_a_loss = may_add_a_loss(self.model)
+        # Only while a training step calls `forward`.
+        self._auxiliary: AuxiliaryLoss | None = None
 
         self.save_hyperparameters(ignore="model")
         # Plain values in place of the caller's, so that checkpoints load with weights_only=True.
@@ -111,13 +117,16 @@ class CausalLM(LightningModule):
         """The logits, `[rows, positions, vocabulary]`."""
         if position_ids is not None and not torch.compiler.is_compiling():
             supply_document_ends(self.model)  # The attention may have been switched.
+        if self._auxiliary is not None:
+            return self._auxiliary.logits(self.model, input_ids, attention_mask, position_ids)
         return Logits(self.model)(input_ids, attention_mask, position_ids)
 
     def setup(self, stage: str) -> None:
         """Refuse data that does not fit the model."""
-        tokenizer = self._from_datamodule("_tokenizer")
-        seq_len = None if stage == "predict" else self._from_datamodule("seq_len")
-        check_model(self.model, vocab_size=getattr(tokenizer, "vocab_size", None), seq_len=seq_len)
+        if (tokenizer := self._from_datamodule("_tokenizer")) is not None:
+            check_embedding(self.model, tokenizer)
+        check_model(self.model, None if stage == "predict" else self._from_datamodule("seq_len"))
+        self._may_add_a_loss = may_add_a_loss(self.model)  # Its config may have been edited.
         if (trainer := trainer_of(self)) is not None:
             guard_isolation(trainer)
 
@@ -128,9 +137,16 @@ class CausalLM(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The loss, scaled so that every target of an optimizer step has the same weight."""
-        losses, scored = self._losses(batch)
+        auxiliary = AuxiliaryLoss(_unpacked(batch)[1]) if self._may_add_a_loss else None
+        self._auxiliary = auxiliary
+        try:
+            losses, scored = self._losses(batch)
+        finally:
+            self._auxiliary = None
         items = batch.get("num_items_in_batch") if isinstance(batch, Mapping) else None
-        loss, mean = add_callback(self.trainer, StepMean).add(self.trainer, losses, scored, items)
+        added = None if auxiliary is None else auxiliary.value
+        step_mean = add_callback(self.trainer, StepMean)
+        loss, mean = step_mean.add(self.trainer, losses, scored, items, added)
         self.log("train/loss", mean, prog_bar=True, batch_size=len(losses))
         sources = batch.get("source_index") if isinstance(batch, Mapping) else None
         if sources is not None and any(names := self._from_datamodule("source_names") or ()):
@@ -232,17 +248,9 @@ class CausalLM(LightningModule):
 
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each position's loss, and whether it is scored."""
-        if isinstance(batch, Mapping):
-            ids, mask = batch["input_ids"], batch.get("attention_mask")
-            labels = batch.get("labels")
-            if labels is None:
-                labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
-            logits, targets = self(ids, mask, batch.get("position_ids")), next_tokens(labels)
-        else:
-            ids, targets, *position_ids = batch
-            logits = self(ids, None, *position_ids)
+        inputs, targets = _unpacked(batch)
         losses_of = token_losses if torch.is_grad_enabled() else precise_losses
-        return losses_of(logits, targets), targets != IGNORED
+        return losses_of(self(*inputs), targets), targets != IGNORED
 
     def _log_means(self, stage: str, loaders: Any) -> None:
         names: list[object] = []
@@ -254,7 +262,10 @@ class CausalLM(LightningModule):
         for index, loader_sums in self._sums.items():
             sums[index] = loader_sums
         sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
-        parts = {stage: sums.sum(0)} | {f"{stage}/{name}": sums[i] for i, name in enumerate(names)}
+        watched = self._from_datamodule("_watched_sources") or ()
+        weighted = [index for index, name in enumerate(names or [None]) if name not in watched]
+        parts = {stage: sums[weighted].sum(0)} if weighted else {}
+        parts |= {f"{stage}/{name}": sums[index] for index, name in enumerate(names)}
         for prefix, (loss_sum, tokens) in parts.items():
             loss = loss_sum / tokens
             means = {f"{prefix}/loss": loss.item(), f"{prefix}/perplexity": loss.exp().item()}
@@ -275,3 +286,14 @@ class CausalLM(LightningModule):
             return (step + 1) / self.warmup_steps
         progress = min((step - self.warmup_steps) / max(last_step - self.warmup_steps, 1), 1)
         return 1 - (1 - self.min_lr_ratio) * (1 - math.cos(math.pi * progress)) / 2
+
+
+def _unpacked(batch: Batch) -> tuple[tuple[Any, ...], Tensor]:
+    """The arguments of `forward`, and each position's target."""
+    if not isinstance(batch, Mapping):
+        ids, targets, *position_ids = batch
+        return (ids, None, *position_ids), targets
+    ids, mask, labels = batch["input_ids"], batch.get("attention_mask"), batch.get("labels")
+    if labels is None:
+        labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
+    return (ids, mask, batch.get("position_ids")), next_tokens(labels)

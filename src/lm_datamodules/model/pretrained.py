@@ -1,7 +1,7 @@
 """Load saved weights, all of them or none: Transformers fills any gap with random numbers."""
 
-import logging
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM
 from ..errors import UserError, first_line
 from ..forward.vocabulary import note_tokenizer_source
 from ..loading.ranks import tell
-from ..reporting import printable
 from ..tokenization.adapters import adapter_base
 
 _NAMES_SHOWN = 3
@@ -93,15 +92,17 @@ def _check_weights(
         for name, module in root.named_modules()
         if isinstance(getattr(module, "weight", None), torch.Tensor)
     }
-    needed = [key for key in unused if is_adapter or key.rpartition(".")[0] in layers]
+    # So does a block beyond those that the config counts.
+    kinds = set(map(_unnumbered, layers))
+    needed = [key for key in unused if is_adapter or _unnumbered(key.rpartition(".")[0]) in kinds]
     if needed and not getattr(network, "is_quantized", False):
         raise UserError(f"{label} has {_listed(needed)}, which its layers would ignore. {_WAY_OUT}")
     if unused:
-        message = (
-            f"{label} has {_listed(unused)}, which {type(network).__name__} does not use. Unless "
-            "they serve another task, its config.json does not fit its weights."
-        )
-        tell(printable(message), logging.WARNING)
+        tell(f"{label} has {_listed(unused)}, which {type(network).__name__} does not use.")
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\.\d+\b", ".N", name)
 
 
 def _listed(keys: Collection[str]) -> str:

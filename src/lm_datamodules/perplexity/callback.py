@@ -1,6 +1,6 @@
 """Perplexity during a Trainer's run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
@@ -10,19 +10,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from ..cache import cache_root
-from ..corpora.c4 import C4DM
-from ..corpora.mixture import MixtureDM
+from ..datamodule import LMDataModule
 from ..errors import UserError, check_flags, whole_number
 from ..forward.models import LogitsFn, Model, evaluating, submodules
 from ..lightning_internals import call_in_strategy, patient_barrier
 from ..model.causal_lm import CausalLM
-from ..reporting import log
 from ..store import load_shared_tokenizer
 from ..tokenization import Tokenizer, TokenizerLike
+from .averaging import average_the_epoch, averaged_weights
+from .c4 import has_c4
 from .evaluation import Evaluation, Scoring
 from .monitors import Moment, Monitors, has_validation
 from .overlap import warn_of_overlap
-from .provenance import Provenance, device_name, name_of, precision_of, saved_at
+from .provenance import Provenance, device_name, name_of, precision_of
 from .reference import frozen, visiting
 from .result import PerplexityResults
 from .scorer import LogitsOf, Share, compared_losses, model_logits, model_losses
@@ -46,10 +46,11 @@ class PerplexityCallback(Callback):
 
     It runs after each validation and test, or at the end of each epoch if there is no validation.
     It skips the sanity check. The ranks share the windows, and training goes on exactly as it
-    would without the callback.
+    would without the callback. Under weight averaging, it scores the averaged weights.
 
     Args:
-        slices: What to score: names such as "wikitext", or `Slice`s.
+        slices: What to score: names such as "wikitext", or `Slice`s. For a run on C4, the default
+            has "gptq-c4-new", which is held out, in place of "c4".
         seq_len: The window length. None is the slice's own, or the model's context if shorter.
             For a model that states no context, the DataModule's `seq_len` stands in.
         max_windows: Score only each slice's first so many windows (pages, for
@@ -72,6 +73,8 @@ class PerplexityCallback(Callback):
         reference_device: Where a reference that is on the CPU goes while it is scored. None is
             the Trainer's device.
         check_overlap: Scan the training tokens for the slices first, and warn of what is found.
+        allow_other_tokenizer: Take a tokenizer that gives a pretrained model's ids other meanings.
+            The DataModule's keyword allows it too.
 
     Attributes:
         results: The latest result for each slice, by name.
@@ -95,8 +98,9 @@ class PerplexityCallback(Callback):
         reference_tokenizer: TokenizerLike | None = None,
         reference_device: str | None = None,
         check_overlap: bool = False,
+        allow_other_tokenizer: bool = False,
     ) -> None:
-        self._evaluation = Evaluation(
+        self._asked = self._evaluation = Evaluation(
             slices, seq_len, max_windows, batch_size, start_with_bos, stride
         )
         self._every_n_steps = (
@@ -104,7 +108,7 @@ class PerplexityCallback(Callback):
         )
         if not isinstance(prefix, str) or not prefix:
             raise UserError(f'prefix={prefix!r} is not valid. Pass a name such as "perplexity".')
-        self._keys = {text.name: f"{prefix}/{text.name}" for text in self._evaluation.slices}
+        self._prefix = prefix
         self._tokenizer = tokenizer
         self._logits_fn = logits_fn
         self._cache_dir = cache_dir
@@ -122,28 +126,31 @@ class PerplexityCallback(Callback):
         self._reference_tokenizer = reference_tokenizer
         self._reference_device = torch.device(reference_device) if reference_device else None
         self.check_overlap = check_overlap
-        check_flags(self, "check_overlap")
+        self.allow_other_tokenizer = allow_other_tokenizer
+        check_flags(self, "check_overlap", "allow_other_tokenizer")
         self._scoring: Scoring | None = None
         self._step_before_batch = 0
         # Only in a fit that goes by `every_n_steps`.
         self._monitors: Monitors | None = None
         self._latest: tuple[int, dict[str, float]] | None = None
+        # Of the validation or test that is under way.
+        self._pending: dict[str, float] | None = None
         self.results = PerplexityResults()
+
+    @property
+    def _keys(self) -> dict[str, str]:
+        return {text.name: f"{self._prefix}/{text.name}" for text in self._evaluation.slices}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Download and tokenize the slices, once on each node."""
         self._scoring = self._monitors = self._latest = None
         if stage == "predict":
             return
+        datamodule = getattr(trainer, "datamodule", None)
+        self._choose_slices(datamodule)
         self._refuse_shared_keys(trainer)
         if self._start:
             self._start.before_loading(pl_module)
-        datamodule = getattr(trainer, "datamodule", None)
-        if stage == "fit" and trainer.is_global_zero and "c4" in self._keys and _has_c4(datamodule):
-            log.warning(
-                'This run trains on C4, and the slice "c4" is text from C4\'s train split, so its '
-                'perplexity may be too good. "gptq-c4" and "gptq-c4-new" are held out.'
-            )
         # As with prepare_data, the other ranks wait with no timeout.
         with patient_barrier():
             if trainer.local_rank == 0:
@@ -200,24 +207,35 @@ class PerplexityCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Run if no validation will."""
+        if average_the_epoch(trainer, pl_module):
+            self._latest = None
         if self._monitors:
             self._monitors.mute_at_epoch_end(trainer)
-            self._refresh(trainer, pl_module, "epoch")
-        elif not has_validation(trainer):
-            self._run_and_log(trainer, pl_module)
+        if self._monitors or not has_validation(trainer):
+            self._log_at_end(pl_module, self._scores_at(trainer, pl_module, "epoch"))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Start with no score."""
+        self._pending = None
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        """Run at the first batch. By the end, another callback may have swapped the weights."""
+        if self._pending is None and not trainer.sanity_checking:
+            self._pending = self._scores_at(trainer, pl_module, "validation")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Run, except in the sanity check or where `every_n_steps` sets the pace."""
-        if trainer.sanity_checking:
-            return
-        if self._monitors:
-            self._refresh(trainer, pl_module, "validation")
-        else:
-            self._run_and_log(trainer, pl_module)
+        """Log the scores."""
+        self.on_validation_batch_start(trainer, pl_module)  # There may have been no batch.
+        self._log_at_end(pl_module, self._pending or {})
 
-    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Run."""
-        self._run_and_log(trainer, pl_module)
+    on_test_start = on_validation_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _choose_slices(self, datamodule: object) -> None:
+        self._evaluation = self._asked.held_out_from_c4() if has_c4(datamodule) else self._asked
 
     def _refuse_shared_keys(self, trainer: Trainer) -> None:
         for other in getattr(trainer, "callbacks", ()):
@@ -230,6 +248,7 @@ class PerplexityCallback(Callback):
                 )
 
     def _prepare(self, datamodule: object) -> None:
+        self._choose_slices(datamodule)
         self._evaluation.prepare(*self._tokenizer_and_cache(datamodule), datamodule)
 
     def _warn_of_overlap(self, datamodule: object) -> None:
@@ -273,8 +292,11 @@ class PerplexityCallback(Callback):
             if self._start:
                 self._start.settle(trainer, pl_module)
             own = None if stated is None else load_shared_tokenizer(stated, cache)
+            # One of our DataModules has checked its own tokenizer.
+            is_checked = self._tokenizer is None and isinstance(datamodule, LMDataModule)
+            is_allowed = any(getattr(one, "allow_other_tokenizer", 0) for one in (self, datamodule))
             self._scoring = self._evaluation.scoring(
-                pl_module, tokenizer, cache, datamodule, teacher, own
+                pl_module, tokenizer, cache, datamodule, teacher, own, is_checked or is_allowed
             )
         return self._scoring
 
@@ -288,10 +310,13 @@ class PerplexityCallback(Callback):
 
         with trainer.precision_plugin.forward_context():
             precision = precision_of(pl_module, device)
-        name = "start" if self._start else None if teacher is None else name_of(teacher)
-        # A model that is trained from scratch starts at chance. For any other, once is enough.
-        is_trained = trainer.state.fn != "fit" or (not self.results and bool(saved_at(pl_module)))
-        with evaluating(pl_module, device), ExitStack() as stack:
+        has_start = self._start is not None and self._start.has_trained
+        name = "start" if has_start else None if teacher is None else name_of(teacher)
+        with (
+            evaluating(pl_module, device),
+            averaged_weights(trainer, pl_module),
+            ExitStack() as stack,
+        ):
             if reference_of := self._reference_logits(pl_module, device, stack):
                 losses_of = compared_losses(model_logits(pl_module, self._logits_fn), reference_of)
             self.results = scoring.run(
@@ -301,7 +326,6 @@ class PerplexityCallback(Callback):
                 Provenance(name_of(pl_module), name, precision, device_name(device)),
                 max_batches=_dev_batches(trainer),
                 show_progress=trainer.is_global_zero and trainer.progress_bar_callback is not None,
-                is_trained=is_trained,
             )
         metrics = {self._keys[name]: result.perplexity for name, result in self.results.items()}
         return metrics | {
@@ -314,7 +338,7 @@ class PerplexityCallback(Callback):
     def _reference_logits(
         self, pl_module: LightningModule, device: torch.device, stack: ExitStack
     ) -> LogitsOf | None:
-        if self._start:
+        if self._start and self._start.has_trained:
             return self._start.logits(pl_module, self._logits_fn)
         if (teacher := self._loaded_teacher()) is None:
             return None
@@ -335,15 +359,19 @@ class PerplexityCallback(Callback):
                 logger.log_metrics(self._latest[1], step=max(trainer.global_step - 1, 0))
         return self._latest[1]
 
-    def _refresh(self, trainer: Trainer, pl_module: LightningModule, moment: Moment) -> None:
-        if self._monitors and self._monitors.will_read(trainer, moment):
-            metrics = self._of_this_step(trainer, pl_module)
-            self._log(pl_module, metrics, logger=False, sync_dist=True, reduce_fx="max")
+    def _scores_at(
+        self, trainer: Trainer, pl_module: LightningModule, moment: Moment
+    ) -> dict[str, float]:
+        """Where `every_n_steps` sets the pace, none unless they are about to be read."""
+        if not self._monitors:
+            return self._run(trainer, pl_module)
+        is_read = self._monitors.will_read(trainer, moment)
+        return self._of_this_step(trainer, pl_module) if is_read else {}
 
-    def _run_and_log(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _log_at_end(self, pl_module: LightningModule, metrics: dict[str, float]) -> None:
+        options = {"logger": False} if self._monitors else {}
         # All ranks hold the same values. Lightning warns unless they are synced, and max is exact.
-        metrics = self._run(trainer, pl_module)
-        self._log(pl_module, metrics, sync_dist=True, reduce_fx="max")
+        self._log(pl_module, metrics, sync_dist=True, reduce_fx="max", **options)
 
 
 def _refuse_shared_weights(teacher: Model, pl_module: LightningModule) -> None:
@@ -353,16 +381,8 @@ def _refuse_shared_weights(teacher: Model, pl_module: LightningModule) -> None:
     ):
         raise UserError(
             "The reference shares weights with the model that is trained, so it would not stay "
-            'frozen. Pass a copy, or reference="start".'
+            'frozen. Pass a copy, taken before any get_peft_model, or reference="start".'
         )
-
-
-def _has_c4(data: object) -> bool:
-    """Whether `data` is C4, or a mixture with C4 in it."""
-    if not isinstance(data, MixtureDM):
-        return isinstance(data, C4DM)
-    sources = data.sources
-    return any(map(_has_c4, sources.values() if isinstance(sources, Mapping) else sources))
 
 
 def _dev_batches(trainer: Trainer) -> int | None:

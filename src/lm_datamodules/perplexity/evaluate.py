@@ -1,16 +1,20 @@
 """Perplexity with no Trainer."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
+import numpy as np
 import torch
+from lightning.pytorch import LightningModule
 
 from ..cache import cache_root
 from ..errors import UserError
 from ..forward.models import LogitsFn, Model, device_of, evaluating
-from ..reporting import log
+from ..lightning_internals import trainer_of
 from ..tokenization import TokenizerLike, load_tokenizer
+from .c4 import has_c4
 from .evaluation import Evaluation
 from .provenance import Provenance, device_name, name_of, precision_of
 from .reference import frozen
@@ -34,6 +38,7 @@ def evaluate_perplexity(
     cache_dir: str | os.PathLike[str] | None = None,
     reference: Model | None = None,
     reference_tokenizer: TokenizerLike | None = None,
+    allow_other_tokenizer: bool = False,
 ) -> PerplexityResults:
     """Score a model in this process, and return a dict of results by slice.
 
@@ -57,6 +62,7 @@ def evaluate_perplexity(
             `loss_difference`. It runs on its own device, and `logits_fn` is used for it too.
         reference_tokenizer: The reference's tokenizer, to check that it gives the same ids. None
             is the one saved with the reference, if there is one.
+        allow_other_tokenizer: Take a tokenizer that gives a pretrained model's ids other meanings.
     """
     for name, given in {
         "model": model,
@@ -69,6 +75,9 @@ def evaluate_perplexity(
     if reference is None and reference_tokenizer is not None:
         raise UserError("reference_tokenizer has no use without a reference. Pass reference= too.")
     evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos, stride)
+    trainer = trainer_of(model) if isinstance(model, LightningModule) else None
+    if has_c4(getattr(trainer, "datamodule", None)):
+        evaluation = evaluation.held_out_from_c4()
     losses_of = model_losses(model, logits_fn)
     scoring = evaluation.scoring(
         model,
@@ -78,6 +87,7 @@ def evaluate_perplexity(
         reference_tokenizer=None
         if reference_tokenizer is None
         else load_tokenizer(reference_tokenizer),
+        allow_other_tokenizer=allow_other_tokenizer,
     )
     device = device_of(model, torch.device("cpu")) if device is None else torch.device(device)
     provenance = Provenance(
@@ -93,11 +103,19 @@ def evaluate_perplexity(
         before = _generator_state(device)
         results = scoring.run(losses_of, device, Share(), provenance)
         if not torch.equal(before, _generator_state(device)):
-            log.warning(
-                "The model drew random numbers while it was scored, so dropout may be on and the "
-                "perplexity wrong. If you passed a function, call eval() on the model inside it."
-            )
+            _refuse_if_random(partial(scoring.run, losses_of, device, Share(), provenance))
     return results
+
+
+def _refuse_if_random(run: Callable[..., PerplexityResults]) -> None:
+    """Some models draw numbers that they do not use."""
+    for pair in zip(run(max_batches=1).values(), run(max_batches=1).values(), strict=True):
+        first, second = ([one.loss, one.loss_difference or 0] for one in pair)
+        if not np.allclose(first, second, rtol=0, atol=1e-6, equal_nan=True):
+            raise UserError(
+                "The same window scored differently twice, so dropout is on. If you passed a "
+                "function, call eval() on the model inside it."
+            )
 
 
 def _generator_state(device: torch.device) -> torch.Tensor:

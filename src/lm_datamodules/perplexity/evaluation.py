@@ -1,29 +1,26 @@
 """The steps of an evaluation, common to `evaluate_perplexity` and the callback."""
 
+import copy
+import logging
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from ..errors import UserError, check_flags, whole_number
-from ..forward.models import Model, check_model, context_length, embedding_size
+from ..forward.models import Model, check_model, context_length
+from ..forward.vocabulary import check_vocabulary
 from ..loading.ranks import tell
 from ..tokenization import Tokenizer
 from .breakdown import break_down
-from .doubts import (
-    check_above_chance,
-    check_finite,
-    check_reference_above_chance,
-    check_shared_tokenizer,
-    check_tokenizer,
-)
 from .provenance import Provenance
+from .reference import check_reference
 from .result import PerplexityResult, PerplexityResults, Setting
 from .scorer import LossFn, Share, score
-from .slices import SLICES, Slice, SliceLike, as_slice
+from .slices import DEFAULT_SLICES, SLICES, Slice, SliceLike, as_slice
 from .slices.base import Cut, Protocol, Request, window_length
 
 
@@ -33,9 +30,7 @@ class Scoring:
 
     cuts: list[tuple[Setting, Cut]]
     batch_size: int
-    vocab_size: int
     tokenizer: Tokenizer
-    has_reference_model: bool
 
     def run(
         self,
@@ -46,7 +41,6 @@ class Scoring:
         *,
         max_batches: int | None = None,
         show_progress: bool = True,
-        is_trained: bool = True,
     ) -> PerplexityResults:
         """Score each slice. The caller puts the model in eval mode."""
         results = PerplexityResults()
@@ -72,12 +66,19 @@ class Scoring:
             results[setting.name] = result = PerplexityResult._from_scores(
                 scores, setting, scored, parts, provenance, self.batch_size
             )
-            check_finite(result)
-            if is_trained:
-                check_above_chance(result, self.vocab_size)
-            if self.has_reference_model:
-                check_reference_above_chance(result, self.vocab_size)
+            _note_if_not_finite(result)
         return results
+
+
+def _note_if_not_finite(result: PerplexityResult) -> None:
+    if not math.isfinite(result.loss + (result.kl or 0) + (result.loss_difference or 0)):
+        figure = "KL" if math.isfinite(result.loss) else "perplexity"
+        tell(
+            f'The {figure} on "{result.slice}" is {getattr(result, figure.lower())}: a model gave '
+            "logits that are not finite. If it runs in float16, which overflows, use bfloat16 or "
+            "float32. Otherwise its weights have diverged or are damaged.",
+            logging.WARNING,
+        )
 
 
 class Evaluation:
@@ -111,6 +112,19 @@ class Evaluation:
                     "with stride=None."
                 )
 
+    def held_out_from_c4(self) -> "Evaluation":
+        """For a model that is trained on C4, whose train split the slice "c4" is taken from."""
+        if self.slices == list(map(Slice, DEFAULT_SLICES)):
+            changed = copy.copy(self)
+            changed.slices = [Slice("gptq-c4-new") if s.name == "c4" else s for s in self.slices]
+            return changed
+        if any(text.name == "c4" for text in self.slices):
+            raise UserError(
+                'The model is trained on C4, and the slice "c4" is text from C4\'s train split. '
+                'Score "gptq-c4-new" or "gptq-c4", which are held out.'
+            )
+        return self
+
     def prepare(self, tokenizer: Tokenizer, cache: Path, datamodule: object = None) -> None:
         """Fill the cache, for any window length. This needs no model."""
         for text in self.slices:
@@ -124,16 +138,18 @@ class Evaluation:
         datamodule: object = None,
         reference: Model | None = None,
         reference_tokenizer: Tokenizer | None = None,
+        allow_other_tokenizer: bool = False,
     ) -> Scoring:
         """Check the model and cut the windows."""
-        check_model(model, vocab_size=tokenizer.vocab_size, seq_len=self.seq_len)
-        check_tokenizer(model, tokenizer)
+        check_model(model, self.seq_len)
+        check_vocabulary(model, tokenizer, allow_other_tokenizer, cache)
+        if reference is not None:
+            check_reference(model, reference, tokenizer, reference_tokenizer, self.seq_len, cache)
         if self.start_with_bos and tokenizer.bos_id is None:
             raise UserError(
                 f"Tokenizer {tokenizer.name} has no BOS token. Pass start_with_bos=False, or a "
                 "tokenizer that has one."
             )
-        vocab_size = max(tokenizer.vocab_size, embedding_size(model) or 0)
         context = context_length(model) or getattr(datamodule, "seq_len", None)
         if reference is not None and (limit := context_length(reference)):
             context = min(context or limit, limit)
@@ -144,14 +160,7 @@ class Evaluation:
             prepared = protocol.prepare(tokenizer, cache)
             setting = Setting(text.name, prepared.origin, request, tokenizer.name)
             cuts.append((setting, protocol.cut(prepared, tokenizer, request)))
-        if reference is not None:
-            ids = np.unique(np.concatenate([cut.windows.tokens for _, cut in cuts])).tolist()
-            check_shared_tokenizer(model, reference, tokenizer, reference_tokenizer, ids)
-            try:
-                check_model(reference, vocab_size=tokenizer.vocab_size, seq_len=self.seq_len)
-            except UserError as error:
-                raise UserError(f"The reference does not fit. {error}") from None
-        return Scoring(cuts, self.batch_size, vocab_size, tokenizer, reference is not None)
+        return Scoring(cuts, self.batch_size, tokenizer)
 
     def _request(self, protocol: Protocol, tokenizer: Tokenizer, context: int | None) -> Request:
         seq_len = self.seq_len or protocol.default_seq_len(context)

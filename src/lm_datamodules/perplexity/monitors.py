@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from .. import lightning_internals as internals
-from ..reporting import log
+from ..errors import UserError
 
 Moment = Literal["batch", "validation", "epoch"]
 
@@ -29,10 +29,10 @@ class Monitors:
         ]
         self._stoppers = [one for one in trainer.early_stopping_callbacks if one.monitor in keys]
         self._muted: list[EarlyStopping] = []
-        if trainer.is_global_zero and any(map(internals.saves_by_time, self._savers)):
-            log.warning(
-                "A ModelCheckpoint that saves by train_time_interval gets the latest perplexity, "
-                "which may be that of earlier weights. Give it every_n_train_steps instead."
+        if any(map(internals.saves_by_time, self._savers)):
+            raise UserError(
+                "A ModelCheckpoint that saves by train_time_interval would get the perplexity of "
+                "earlier weights. Give it every_n_train_steps instead, or have it monitor nothing."
             )
 
     def will_read(self, trainer: Trainer, moment: Moment) -> bool:

@@ -18,15 +18,12 @@ class Provenance(NamedTuple):
     device: str
 
 
-def saved_at(model: Model) -> str:
-    """The Hub name or folder that the model came from, or "" for one made from scratch."""
-    return str(getattr(find_transformer(model), "name_or_path", None) or "")
-
-
 def name_of(model: Model) -> str:
     """Where the model came from, or else its class or function."""
     named = find_transformer(model) or model
-    return saved_at(model) or str(getattr(named, "__name__", type(named).__name__))
+    return str(
+        getattr(named, "name_or_path", "") or getattr(named, "__name__", type(named).__name__)
+    )
 
 
 def precision_of(model: Model, device: torch.device) -> str | None:

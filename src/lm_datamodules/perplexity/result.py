@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from ..errors import UserError
-from ..reporting import printable
 from .breakdown import Breakdown, GroupScore, Passage
 from .intervals import clustered_mean
 from .provenance import Provenance, versions
 from .scorer import Scores
 from .slices.base import Cut, Request
 from .slices.texts import Origin
+from .table import aligned, shown
 from .windows import Ints
 
 
@@ -38,7 +38,8 @@ class PerplexityResult:
         slice: The slice's name.
         perplexity: exp of `loss`.
         loss: The mean negative log-probability of a target, in nats.
-        loss_stderr: The standard error of `loss`, taking tokens as independent.
+        loss_stderr: The standard error of `loss`, taking tokens as independent as llama.cpp does.
+            To compare models, use `loss_interval`.
         tokens: How many targets were scored.
         word_perplexity: exp of the summed loss per word. None unless the protocol counts words.
         byte_perplexity: The same per byte of UTF-8.
@@ -177,7 +178,7 @@ class PerplexityResult:
 def _comparison(scores: Scores, clusters: Ints) -> dict[str, Any]:
     if scores.reference_losses is None or scores.kl is None or scores.agreement is None:
         return {}
-    with np.errstate(invalid="ignore"):  # `check_finite` says what is wrong.
+    with np.errstate(invalid="ignore"):  # The caller says what is wrong.
         differences = scores.window_sums(scores.losses - scores.reference_losses)
         median, p99 = np.quantile(scores.kl, [0.5, 0.99]).tolist()
     difference = clustered_mean(differences, scores.counts, clusters)
@@ -198,13 +199,13 @@ _COLUMNS = {
     "slice": "",
     "perplexity": ".4f",
     "loss": ".4f",
-    "loss_stderr": ".4f",
+    "loss_interval": ".4f",
     "word_perplexity": ".4f",
     "bits_per_byte": ".4f",
     "kl": ".6f",
     "top1_agreement": ".4f",
     "loss_difference": "+.6f",
-    "loss_difference_stderr": ".6f",
+    "loss_difference_interval": "+.6f",
     "tokens": ",",
     "seq_len": "d",
     "stride": "d",
@@ -216,14 +217,7 @@ class PerplexityResults(dict[str, PerplexityResult]):
     """A dict of results by slice. `print` shows it as a table."""
 
     def __str__(self) -> str:
-        columns = []
-        for name, spec in _COLUMNS.items():
-            values = [getattr(result, name) for result in self.values()]
-            if any(value is not None for value in values):
-                cells = [name, *("-" if v is None else printable(format(v, spec)) for v in values)]
-                pad, width = str.rjust if spec else str.ljust, max(map(len, cells))
-                columns.append([pad(cell, width) for cell in cells])
-        return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+        return aligned(shown([vars(result) for result in self.values()], _COLUMNS), _COLUMNS)
 
     def to_json(self) -> str:
         """Every field of each result, by slice. JSON has no infinity or NaN, so those are null."""

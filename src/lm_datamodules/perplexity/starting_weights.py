@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..forward.models import LogitsFn
 from ..lightning_internals import wraps_weights
-from ..reporting import log
+from ..loading.ranks import tell
 from .scorer import LogitsOf, model_logits
 
 _CHECKPOINT_KEY = "perplexity_start_digest"
@@ -30,12 +30,15 @@ class StartingWeights:
         self._owner: LightningModule | None = None
         self._digest: str | None = None
         self._saved_digest: str | None = None
+        # Until then there is nothing to compare with: the module may have been trained elsewhere.
+        self.has_trained = False
 
     def before_loading(self, module: LightningModule) -> None:
         """Copy the weights that a checkpoint may be about to replace."""
         self._saved_digest = None
         if module is not self._owner or self._digest is None:
             self._owner, self._digest, self._weights = module, None, _copied(module)
+            self.has_trained = False
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         if self._digest is not None:
@@ -55,11 +58,9 @@ class StartingWeights:
         if self._digest is None and not is_loaded:
             self._weights.clear()  # The module's own setup may have built or changed them since.
             self._weights = _copied(module)
-            if trainer.state.fn != "fit" and trainer.is_global_zero:
-                log.warning(
-                    'reference="start" has seen no training, so the model is compared with '
-                    f"itself. If it is already trained: {_PASS_A_COPY}"
-                )
+        self.has_trained |= is_loaded or trainer.state.fn == "fit"
+        if not self.has_trained:
+            tell(f'reference="start" has seen no training, so no KL is logged. {_PASS_A_COPY}')
         digest = self._digest or _digest(self._like(live, torch.device("cpu")))
         if is_loaded and digest != self._saved_digest:
             cause = (

@@ -21,7 +21,7 @@ from .texts import Origin, Text, open_given
 class SplitStream(Stream):
     """The split's own tokens, document markers included, whatever its chunking.
 
-    A mixture's sources follow one another.
+    A mixture's sources follow one another, but for those of weight 0.
     """
 
     # The tokens are ready made, so there are no rows to read.
@@ -64,7 +64,14 @@ class SplitStream(Stream):
     def _stores(self) -> list[TokenStore]:
         dataset = getattr(self.data, f"{self.split}_dataset", None)
         sources = getattr(dataset, "by_source", {}) if isinstance(dataset, RowDataset) else {}
-        return [rows.store for rows in sources.values()]
+        watched = getattr(self.data, "_watched_sources", ())
+        stores = [rows.store for name, rows in sources.items() if name not in watched]
+        if len(stores) < len(sources) and not any(map(len, stores)):
+            raise UserError(
+                f'Slice "{self.name}": only sources of weight 0 have a {self.split} split. To '
+                "score one of them, pass it as data=."
+            )
+        return stores
 
 
 def _joined(stores: list[TokenStore], tokenizer: Tokenizer, most: int | None = None) -> TokenStore:

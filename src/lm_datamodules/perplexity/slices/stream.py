@@ -1,6 +1,5 @@
 """Slices that are one stream of tokens, cut end to end or by a sliding window."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -52,8 +51,7 @@ class Stream(Protocol):
         if self.windows and wanted and found < wanted:
             tell(
                 f'Slice "{self.name}" has text for only {counted(found, "whole window")} of '
-                f"{seq_len:,} tokens, not {wanted:,}.",
-                logging.WARNING,
+                f"{seq_len:,} tokens, not {wanted:,}."
             )
         # BOS may have been put before the tokens.
         lead = len(windows.tokens) - len(tokens) + self.special_tokens * len(tokenizer.prefix)

@@ -58,7 +58,7 @@ def open_files(path: PathsLike, column: str, quoting: bool | None, cache: Path) 
     paths = find_anywhere(path, "path", is_text_file, is_packed_text)
     source = FileSource(paths, TextOptions(column), quoting, cache)
     for doubt in islice(doubts_about(source.files, cache), 5):
-        log.warning("The slice %s", doubt)
+        log.info("The slice %s", doubt)
     return source, Origin(source.label)
 
 
