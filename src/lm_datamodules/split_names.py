@@ -1,18 +1,45 @@
 """The names that people give to splits. They decide which rows are held out: do not change them."""
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Sequence
 
 from .errors import UserError
 
 SPLITS = ("train", "val", "test")
 # In order of preference, for a dataset that has several.
 NAMES = {"train": ("train",), "val": ("validation", "valid", "val", "dev"), "test": ("test",)}
-HELD_OUT_PATTERN = "|".join(NAMES["val"] + NAMES["test"])
-# The folders of token files go by two more.
+# The names of files go by two more.
 SPLIT_OF_WORD = {name: split for split, names in NAMES.items() for name in names} | {
     "training": "train",
     "eval": "val",
 }
+# Since edition 2, they go by all that `datasets` knows.
+_WORDS = SPLIT_OF_WORD | {"testing": "test", "eval": "eval", "evaluation": "eval"}
+_LETTERS = r"[^\W\d_]+"
+
+
+def splits_of(names: Sequence[str]) -> list[str | None]:
+    """The split that each relative path is named for. "eval" is validation if nothing else is."""
+    splits = [_WORDS.get(_word_in(name)) for name in names]
+    of_eval = "test" if "val" in splits else "val"
+    return [of_eval if split == "eval" else split for split in splits]
+
+
+def beside_its_word(name: str) -> tuple[str, ...]:
+    """The other words of a path, up to the folder or file that names its split, ".txt" aside."""
+    word, words = _word_in(name), []
+    for level in re.sub(r"\.(txt|text|raw)(\.\w+)?$", "", name.casefold()).split("/"):
+        words += re.findall(_LETTERS, level)
+        if word in words:
+            break
+    return tuple(other for other in words if other not in (word, "of"))
+
+
+def _word_in(name: str) -> str:
+    folders = name.casefold().split("/")[:-1]
+    # A folder that is named for a split outranks any word in the names beneath it.
+    words = [*reversed(folders), *reversed(re.findall(_LETTERS, name.casefold()))]
+    return next((word for word in words if word in _WORDS), "")
 
 
 def match_splits(

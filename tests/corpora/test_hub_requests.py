@@ -65,7 +65,7 @@ def test_a_failed_listing_leaves_the_cached_commit_usable(served, repo, monkeypa
     write_jsonl(repo / "train.jsonl", ["new"])
     served.refuse = lambda path: "/paths-info/" in path and 429
     assert text_of() == b"old"
-    assert "may not be its latest" in caplog.text
+    assert "the last that was listed" in caplog.text
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert text_of() == b"old"

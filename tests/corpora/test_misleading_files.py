@@ -27,10 +27,7 @@ def test_any_edit_of_an_index_gets_a_new_plan(tmp_path):
         assert len(data.train_dataset[1000]["input_ids"]) == length
 
 
-def test_text_files_that_look_held_out_or_like_rows(tmp_path, caplog):
-    for name in ("train.txt", "wiki.test.txt"):
-        (tmp_path / name).write_text('{"body": "text"}')
-    TextFilesDM(tmp_path, tokenizer="byte").prepare_data()
-    assert "trains on wiki.test.txt, despite the name" in caplog.text
+def test_text_files_that_look_like_rows(tmp_path):
+    (tmp_path / "train.txt").write_text('{"body": "text"}')
     with pytest.raises(ValueError, match='plain text has no "body" column'):
         TextFilesDM(tmp_path, tokenizer="byte", text_column="body").prepare_data()

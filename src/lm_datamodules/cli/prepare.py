@@ -72,7 +72,7 @@ def executor_of(scheduler: str | None) -> Iterator[Executor | None]:
         ) from error
     with client:
         if not client.nthreads():
-            log.warning("The scheduler has no workers yet. Start one: dask worker %s", scheduler)
+            log.info("The scheduler has no workers yet. Start one: dask worker %s", scheduler)
         try:
             yield client.get_executor()
         except KilledWorker as error:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from ..corpus import Corpus, TokenizedCorpus
@@ -53,9 +54,10 @@ class _BabyLM(Corpus):
     repos: list[str]
     revision: str | None
 
+    _is_ordered_by_source = True
+
     def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
         sources: dict[str, Source] = {}
-        self._files = {}
         found = find_files(self.path, "path", lambda f: bool(_split_of(f))) if self.path else None
         for split, repo in zip(_ENDINGS, self.repos, strict=True):
             if found is None:
@@ -64,9 +66,10 @@ class _BabyLM(Corpus):
                 files = {Path(file.name): file for file in repository.files()}
                 chosen = [files[path] for path in self._chosen(sorted(files), split, repo)]
                 sources[split] = HubSource(repository, chosen, TextOptions(), repo)
-                self._files[split] = len(chosen)
             elif paths := self._chosen(found, split, self.path):
-                sources[split], self._files[split] = FileSource(paths, TextOptions()), len(paths)
+                sources[split] = FileSource(paths, TextOptions())
+                if split == "train":
+                    self._is_several_texts = len(paths) > 1 and job.settings.edition > 1
         return sources
 
     def _chosen(self, paths: list[Path], split: str, place: object) -> list[Path]:
@@ -83,13 +86,17 @@ class _BabyLM(Corpus):
                 )
         return [path for path in paths if any(part.lower() in path.name.lower() for part in wanted)]
 
-    def _bias_of_first(self, origin: str, kept: TokenStore) -> str:
-        if kept.documents == (files := self._files[origin]):
-            return ""
-        return f"BabyLM is ordered by source, so they cover {kept.documents} of its {files} files."
+    def _spread(self, store: TokenStore, limit: int, seed: int) -> TokenStore:
+        """The start of each file."""
+        bounds = [0, *(int(end) for ends in store.document_ends() for end in ends)]
+        spans = [
+            (start, start + stop * limit // len(store) - start * limit // len(store))
+            for start, stop in pairwise(bounds)
+        ]
+        return store.select(spans)
 
     def _cuts_tokens(self, split_by: str | None) -> bool:
-        return split_by != "document"
+        return split_by == "position" if split_by else not self._is_several_texts
 
 
 def _split_of(path: Path) -> str | None:

@@ -12,19 +12,23 @@ from torch.utils.data import DataLoader
 from ..chat import ChatTemplate
 from ..chunking import PerDocument
 from ..corpus import Corpus, TokenizedCorpus
+from ..corpus.files import files_by_split
 from ..corpus.labelled import LabelledCorpus
-from ..corpus.portions import Portion
+from ..corpus.portions import Portion, portions_of
 from ..datamodule import LMDataModule
 from ..datamodule.feeds import CorpusFeed
 from ..datamodule.signature import generated_init
 from ..errors import UserError
 from ..loading.prompt_batches import PromptBatches
 from ..reporting import counted
+from ..sources.formats import has_rows
+from ..sources.paths import is_paths
 from ..sources.prompt_records import PromptRecords
+from ..sources.remote import path_or_url
 from ..split_names import match_splits
 from ..store import Recipe, TokenStore, prepare_store
 from ..store.labelled import Labelled
-from ..store.prompt_spool import CONVERSATIONS, Spool
+from ..store.prompt_spool import CONVERSATIONS, NotingInput, Spool
 from ..store.prompt_store import as_released
 from .prompt_encoders import CUT, EMPTY, PredictionEncoder, PromptEncoder
 
@@ -39,7 +43,7 @@ class PromptDM(LMDataModule):
 
     Args:
         data: A list of dicts or pairs, a JSONL, JSON, CSV, Parquet or Arrow file, or a dataset. A
-            DatasetDict keeps its splits.
+            DatasetDict keeps its splits, and so does a folder of files that are named for them.
         val_data: The same for validation. Without it, `split` holds some records out.
         test_data: The same for testing and prediction.
         prompt_column: The field that holds the prompt.
@@ -116,10 +120,15 @@ class _Prompts(LabelledCorpus):
             kept = match_splits(self.data, is_split_again, job.say)
             given = {ours: ("data", self.data[name]) for ours, name in kept.items()}
         given |= {s: (f"{s}_data", data) for s, data in self.held_out.items() if data is not None}
-        reading = self.columns, self.encoding, self.quoting, job.transform
         origins = {}
+        given |= self._named_files(job)
+        is_divided = not all(p.is_whole for p in portions_of(given, job.settings.split).values())
+        is_hashed = is_divided and job.settings.split_by != "position" and job.settings.edition > 1
         for split, (argument, data) in given.items():
-            label = f"the {split} prompts"
+            label, transform = f"the {split} prompts", job.transform
+            if transform and is_hashed and split == "train":
+                transform = NotingInput(transform, self.columns[0])
+            reading = self.columns, self.encoding, self.quoting, transform
             records = PromptRecords(data, argument, *reading, job.settings.storage_options, label)
             for doubt in records.doubts():
                 job.say(doubt)
@@ -127,6 +136,24 @@ class _Prompts(LabelledCorpus):
                 origins[split] = spool = Spool.of(records, job.cache)
             records.report(len(spool.span), spool.store.skipped, job.say)
         return origins
+
+    def _named_files(self, job: TokenizedCorpus) -> dict[str, tuple[str, Any]]:
+        """The files of each split, where `data` has more than those to train on."""
+
+        def is_files(data: Any) -> bool:
+            # With no targets, a list of strings may be the prompts themselves.
+            is_bare = len(self.columns) == 1 and isinstance(data, list)
+            return is_paths(data) and (not is_bare or os.path.exists(data[0]))
+
+        if job.settings.edition == 1 or not is_files(self.data):
+            return {}
+        held_out = {split: data for split, data in self.held_out.items() if is_files(data)}
+        found = files_by_split(job, self.data, held_out, "data", has_rows)
+        return {
+            split: ("data", [*map(path_or_url, files)])
+            for split, files in found.items()
+            if len(found) > 1 and self.held_out.get(split) is None
+        }
 
     def _encoder(self, job: TokenizedCorpus) -> PromptEncoder:
         return PromptEncoder(*job.markers(), job.settings.longest_record, *self._chat(job))
@@ -163,10 +190,12 @@ def _encoded(
     job: TokenizedCorpus, portion: Portion, encoder: PromptEncoder, executor: Executor | None
 ) -> TokenStore:
     spool: Spool = job.origins[portion.origin]
+    seed = job.settings.split_seed
     if job.settings.split_by == "position":
         source = Labelled(replace(spool, span=range(*portion.bounds(len(spool.span)))), encoder)
+    elif isinstance(spool.given.transform, NotingInput) and not portion.is_whole:
+        source = Labelled(replace(spool, hashes=(portion.low, portion.high, seed)), encoder)
     else:
-        seed = job.settings.split_seed
         source = Labelled(spool, encoder, low=portion.low, high=portion.high, seed=seed)
     # Other machines cannot see a temporary folder.
     executor = None if spool.store.is_temporary else executor

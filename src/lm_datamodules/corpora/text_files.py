@@ -15,7 +15,8 @@ class TextFilesDM(LMDataModule):
     """Files of text, Markdown, JSONL, JSON, CSV, TSV, Parquet or Arrow, or archives of them.
 
     Args:
-        path: A file, a folder, a glob or a list of them, local or at URLs.
+        path: A file, a folder, a glob or a list of them, local or at URLs. Files and subfolders
+            in a folder or glob that are named for validation or test make up those splits.
         val_path: The same for validation. Without it, `split` holds some text out.
         test_path: The same for testing.
         text_column: The field or column that holds a document's text.

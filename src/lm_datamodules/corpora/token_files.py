@@ -8,6 +8,7 @@ from ..chunking import Chunking
 from ..corpus import Corpus, TokenizedCorpus
 from ..corpus.exported import ExportedCorpus, export_at
 from ..corpus.portions import Portion
+from ..corpus.shares import share_of_each
 from ..datamodule import LMDataModule
 from ..datamodule.hparams import revive
 from ..datamodule.options import Options
@@ -15,10 +16,12 @@ from ..datamodule.signature import generated_init
 from ..errors import UserError
 from ..reporting import counted
 from ..sources.paths import PathsLike
+from ..storage import Location
 from ..store import TokenStore
 from ..store.export.manifest import Export
 from ..store.foreign import TokenFile, open_splits, parse_dtype, store_of
-from ..tokenization import TokenizerLike
+from ..tokenization import Tokenizer, TokenizerLike
+from ..tokenization.characters import CharTokenizer
 
 # Options that work on text, and the values that leave finished tokens as they are.
 _TEXT_OPTIONS = {
@@ -41,7 +44,7 @@ class TokenFilesDM(LMDataModule):
         tokenizer: The one that wrote the files. With it, ids are checked as they are read, and
             `vocab_size`, `encode` and `decode` work.
         dtype: Of the ids, such as "uint16", for files that do not record it.
-        val_path: The validation files. Without any, `split` holds some tokens out.
+        val_path: The validation files. Without any, `split` holds out the end of each file.
         test_path: The test files.
         seq_len: Tokens in a row. By default an export's own, or else 1024.
         batch_format: "hf" or "xy". By default an export's own, or else "hf".
@@ -151,18 +154,29 @@ class _TokenFiles(Corpus):
             job.say(f"{split} files: {counted(len(files), 'file')}, from {first}")
             for note in {file.note for file in files if file.note}:
                 job.say(f"note: {note}")
-            if job.settings.tokenizer is not None and first.with_name("meta.pkl").exists():
-                job.say(
-                    "note: meta.pkl is beside the files, so their ids may be nanoGPT's characters "
-                    "and not this tokenizer's."
-                )
+            if job.settings.edition > 1 and job.settings.tokenizer is not None:
+                _check_not_characters(first.with_name("meta.pkl"), job.tokenizer)
+        self._are_several = len(splits.get("train", ())) > 1 and job.settings.edition > 1
         return splits
 
     def _tokens(
         self, job: TokenizedCorpus, portion: Portion, limit: int | None, executor: Executor | None
     ) -> TokenStore:
         vocab_size = None if job.settings.tokenizer is None else job.tokenizer.vocab_size
-        return store_of(job.origins[portion.origin], vocab_size)
+        store = store_of(job.origins[portion.origin], vocab_size)
+        return store if portion.is_whole else share_of_each(store, portion, vocab_size)
 
     def _cuts_tokens(self, split_by: str | None) -> bool:
-        return True
+        return split_by == "position" or not self._are_several
+
+    def _eval_tokens(self, for_held_out: int | None) -> None:
+        return None
+
+
+def _check_not_characters(meta: Location, tokenizer: Tokenizer) -> None:
+    if not isinstance(tokenizer, CharTokenizer) and meta.exists():
+        raise UserError(
+            f"{meta} is what nanoGPT writes beside ids that stand for characters, and not for the "
+            f"tokens of {tokenizer.name}. Leave tokenizer= out or, if it did write these files, "
+            "move meta.pkl elsewhere."
+        )

@@ -13,7 +13,7 @@ from ..sources.iterables import IterableSource
 from ..sources.portable import Portable
 from ..sources.transform import Transformed
 from ..split_names import SPLITS
-from ..store import Recipe, TokenStore
+from ..store import Recipe, TokenStore, sample_of
 from .portions import Portion
 
 if TYPE_CHECKING:
@@ -46,6 +46,14 @@ class Corpus:
 
     # Whether its splits were settled earlier: none is held out unasked, and one may be empty.
     _is_split = False
+    # Whether its first tokens would miss most of its sources. A limit then calls `_spread`.
+    _is_ordered_by_source = False
+    # Whether it is several files of plain text. Each is then held out with no regard to the rest.
+    _is_several_texts = False
+
+    @property
+    def _text_column(self) -> str:
+        return "text"
 
     @property
     def _is_chat(self) -> bool:
@@ -75,9 +83,14 @@ class Corpus:
         self, job: "TokenizedCorpus", portion: Portion, limit: int | None, executor: Executor | None
     ) -> TokenStore:
         """All the documents of `portion`, up to `limit` tokens."""
-        source = job.origins[portion.origin]
-        if not portion.is_whole:
-            source = HashedShare(source, portion.low, portion.high, job.settings.split_seed)
+        source, settings = job.origins[portion.origin], job.settings
+        hashes = portion.low, portion.high, settings.split_seed
+        if not portion.is_whole and job.transform and settings.edition > 1:
+            records = HashedShare(source.source, *hashes, column=self._text_column)
+            source = Transformed(records, job.transform)
+        elif not portion.is_whole:
+            cuts_long = self._is_several_texts and settings.split_by is None
+            source = HashedShare(source, *hashes, cuts_long)
         recipe = Recipe(source, job.tokenizer, *job.markers(), limit)
         store = job.build(recipe, executor)
         if store.filtered and not len(store):
@@ -95,9 +108,9 @@ class Corpus:
         """The default of `max_eval_tokens`."""
         return for_held_out
 
-    def _bias_of_first(self, origin: str, kept: TokenStore) -> str:
-        """For a corpus that is ordered by source: a sentence on what its first tokens leave out."""
-        return ""
+    def _spread(self, store: TokenStore, limit: int, seed: int) -> TokenStore:
+        """`limit` tokens of `store`, from each source in proportion."""
+        return sample_of(store, limit, seed)
 
 
 @dataclass

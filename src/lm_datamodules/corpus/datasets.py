@@ -26,6 +26,10 @@ class HuggingFace(Corpus):
     # What the user calls `dataset`.
     argument: str = "dataset"
 
+    @property
+    def _text_column(self) -> str:
+        return self.text_column
+
     def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
         if not isinstance(self.dataset, str | os.PathLike):
             return self._from_objects(job, self.dataset, self.argument)

@@ -86,7 +86,7 @@ class _Writer:
         is_chat = self._job.corpus._is_chat
         rows = rows | {"conversations": True} if is_chat else rows
         # A sample is drawn from the whole split, which is better left in the cache.
-        self._may_build_there = bool(self._executor) or self._job.settings.limit_by != "sample"
+        self._may_build_there = bool(self._executor) or not self._job.samples
         stores = self._stores()
         if destination.finished:
             there = destination.finished.manifest

@@ -29,6 +29,10 @@ class HubCorpus(Corpus):
     _: KW_ONLY
     revision: str | None = None
 
+    @property
+    def _text_column(self) -> str:
+        return self.text_column
+
     def repository(self, cache: Path) -> Repository:
         return Repository(self.repo, cache, self.revision)
 

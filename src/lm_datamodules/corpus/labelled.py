@@ -47,12 +47,14 @@ class LabelledCorpus(Corpus):
         if not portion.is_whole and not by_position:
             seed = job.settings.split_seed
             source = replace(source, low=portion.low, high=portion.high, seed=seed)
+            source.hashes_input = bool(job.transform) and job.settings.edition > 1
         # One token more tells whether the last record is whole.
         most = None if limit is None or by_position else limit + 1
         store = job.build(Recipe(source, job.tokenizer, limit=most), executor)
         if store.filtered and not len(store):
             raise UserError(f"transform= dropped every record of {store.label}. Have it keep some.")
-        if not len(store) and portion.low == 0 and (fates := fates_of(store.notes)):
+        is_needed = portion.low == 0 or job.settings.edition > 1
+        if not len(store) and is_needed and (fates := fates_of(store.notes)):
             raise UserError(
                 f"No record of {store.label} can be used ({'; '.join(fates)}). Raise seq_len if "
                 'they are too long. With on_bad_record="error", a bad one says what is wrong.'

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from ..errors import UserError
 from ..sources.base import Source
 from ..sources.formats import TextOptions, is_packed_text, is_text_file
 from ..sources.lists import ListSource
+from ..sources.paths import is_paths
 from .datasets import HuggingFace, is_saved_dataset
 from .files import TextFiles
 from .tokenized import TokenizedCorpus
@@ -27,13 +28,13 @@ def record_sources(
     encoding: str = "utf-8",
     quoting: bool | None = None,
 ) -> dict[str, Source]:
-    """The splits that `data` has: just "train", unless it is a repository or a DatasetDict."""
+    """The splits that `data` has: just "train", unless it names others."""
     is_chosen = name is not None or revision is not None
     if _is_repository(data, is_chosen) or _is_dataset(data):
         return HuggingFace(data, name, "text", revision, argument)._sources(job)
     if is_chosen:
         raise UserError("name= and revision= choose from a repository. Leave them out here.")
-    if _is_paths(data):
+    if is_paths(data):
         options = TextOptions("text", None, encoding)
         return TextFiles(data, None, None, options, quoting, argument)._sources(job)
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
@@ -77,12 +78,7 @@ def split_record_sources(
 
 
 def _is_files(data: Any) -> bool:
-    return _is_paths(data) and not _is_repository(data)
-
-
-def _is_paths(data: Any) -> bool:
-    entries = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-    return bool(entries) and all(isinstance(entry, str | os.PathLike) for entry in entries)
+    return is_paths(data) and not _is_repository(data)
 
 
 def _is_dataset(data: Any) -> bool:

@@ -1,7 +1,6 @@
 """A corpus together with a tokenizer: its splits, their limits, and the store of each."""
 
 import copy
-import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
@@ -90,8 +89,16 @@ class TokenizedCorpus:
 
     @cached_property
     def transform(self) -> Transform | None:
-        function = self.settings.transform
-        return None if function is None else Transform(function, self.settings.transform_key)
+        settings = self.settings
+        if settings.transform is None:
+            return None
+        return Transform(settings.transform, settings.transform_key, settings.edition == 1)
+
+    @property
+    def samples(self) -> bool:
+        """Whether a limit draws from the whole of a split, which is then all tokenized."""
+        is_ordered = self.corpus._is_ordered_by_source and self.settings.edition > 1
+        return is_ordered or self.settings.limit_by == "sample"
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -115,7 +122,7 @@ class TokenizedCorpus:
     def refresh(self, lists_again: bool) -> None:
         """The files, or the repository's commit, may have changed since this object last looked."""
         self._stores = {key: store for key, store in self._stores.items() if store.is_temporary}
-        for name in ("corpus", "origins", "portions", "tokenizer", "transform") * lists_again:
+        for name in ("corpus", "origins", "portions", "tokenizer") * lists_again:
             vars(self).pop(name, None)
 
     def build(self, recipe: Recipe, executor: Executor | None) -> TokenStore:
@@ -147,7 +154,7 @@ class TokenizedCorpus:
         """Open the split, building what the cache lacks."""
         settings, portion = self.settings, self.portions[split]
         is_cut = not portion.is_whole and self.corpus._cuts_tokens(settings.split_by)
-        limit, is_sampled = settings.max_train_tokens, settings.limit_by == "sample"
+        limit, is_sampled = settings.max_train_tokens, self.samples
         if split != "train":
             for_held_out = None if portion.is_whole or is_cut else settings.held_out_tokens
             limit = settings.max_eval_tokens or self.corpus._eval_tokens(for_held_out)
@@ -158,27 +165,36 @@ class TokenizedCorpus:
             store = self._tokens(portion, None if is_sampled else limit, executor)
         if limit is not None and is_sampled and len(store) > limit:
             self.say(f"{split}: a sample from all {len(store):,} tokens.")
-            store = sample_of(store, limit, settings.split_seed)
+            draw = sample_of if settings.limit_by == "sample" else self.corpus._spread
+            store = draw(store, limit, settings.split_seed)
         elif limit is not None and not is_sampled and len(store) >= limit:
             store = store.view(0, limit)
-            bias = self.corpus._bias_of_first(portion.origin, store)
             self.say(
-                f"{split}: only the first {limit:,} tokens. {bias and bias + ' '}Set "
+                f"{split}: only the first {limit:,} tokens. Set "
                 f"max_{'train' if split == 'train' else 'eval'}_tokens for more, or "
-                'limit_by="sample" to draw them from the whole split.',
-                logging.WARNING if bias else logging.INFO,
+                'limit_by="sample" to draw them from the whole split.'
             )
-        if not len(store) and (
-            split == "train" or (portion.is_whole and not self.corpus._is_split)
-        ):
-            what, arguments = "text", "text_column= and split= are"
-            if self.corpus._is_chat:
-                what, arguments = "conversation", "split= is"
-            raise UserError(
-                f"There is no {split} {what} in {store.label}. Check that it is not empty, and "
-                f"that {arguments} right."
-            )
+        may_be_empty = self.corpus._is_split if portion.is_whole else settings.edition == 1
+        if not len(store) and (split == "train" or not may_be_empty):
+            raise self._empty(split, store.label, executor)
         return store
+
+    def _empty(self, split: str, label: str, executor: Executor | None) -> UserError:
+        portion, is_chat = self.portions[split], self.corpus._is_chat
+        what = "conversation" if is_chat else "text"
+        if portion.is_whole or (
+            split == "train" and not len(self._tokens(Portion("train"), None, executor))
+        ):
+            column = "" if is_chat else ", and that text_column= is right"
+            return UserError(
+                f"There is no {split} {what} in {label}. Check that it is not empty{column}."
+            )
+        cause = "all of it was held out" if split == "train" else "none of it was held out"
+        return UserError(
+            f"There is no {split} {what} in {label}: there is so little to divide that {cause}. "
+            "Pass split=(1, 0) to train on all of it, or validation data of its own, or "
+            'split_by="position" to hold out its end.'
+        )
 
     def _tokens(self, portion: Portion, limit: int | None, executor: Executor | None) -> TokenStore:
         if (portion, limit) not in self._stores:

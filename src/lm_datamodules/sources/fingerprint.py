@@ -20,6 +20,8 @@ from typing import Any
 
 import numpy as np
 
+from .outside import held_by, names_in, read_by
+
 _ATOMS = (type(None), bool, int, float, complex, str, type(...), type(NotImplemented))
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 # With these, code reaches things that it does not name.
@@ -32,11 +34,13 @@ _CLASS_NOTES = {
 }
 
 
-def fingerprint(function: Any) -> str:
+def fingerprint(function: Any, may_read: bool = True) -> str:
     """Raises whatever keeps it from knowing, such as the TypeError of an open connection."""
     walk = _Walk(getattr(getattr(function, "func", function), "__module__", None))
     walk.add(function)
     walk.add_attributes_of_modules()
+    if not may_read and (read := next(walk.reads(), None)):
+        raise TypeError(f"it reads {read}")
     return walk.hasher.hexdigest()[:32]
 
 
@@ -80,6 +84,8 @@ class _Walk:
         self._seen: dict[int, tuple[int, object]] = {}
         self._modules: list[types.ModuleType] = []
         self._names: set[str] = set()
+        self._functions: list[types.FunctionType] = []
+        self._libraries: list[str] = []
 
     def add(self, value: Any) -> None:
         kind = type(value)
@@ -110,6 +116,16 @@ class _Walk:
             done |= found
             for number, name in sorted(found):
                 self.add((number, name, vars(self._modules[number])[name]))
+
+    def reads(self) -> Iterator[str]:
+        """What the code takes from outside the program while it runs."""
+        names = [*self._libraries]
+        for function in self._functions:
+            kind, _, method = function.__qualname__.rpartition(".")
+            # What an object loaded when it was made is among its attributes, and so is seen.
+            if not method.endswith("init__") or kind.rpartition(".")[2] in self._names:
+                names += names_in(function)
+        return filter(None, map(read_by, dict.fromkeys(names)))
 
     def _sorted(self, members: Any) -> list[Any]:
         """A set's own order differs between processes."""
@@ -158,10 +174,11 @@ class _Walk:
         named = self._library(module, function.__code__.co_qualname) if is_library else ()
         if is_library and function.__module__ == module and "<" not in function.__qualname__:
             return *named, function.__qualname__
-        cells = tuple(_held_by(cell) for cell in function.__closure__ or ())
+        cells = tuple(held_by(cell) for cell in function.__closure__ or ())
         given = cells, function.__defaults__, function.__kwdefaults__, vars(function)
         if is_library:
             return *named, given
+        self._functions.append(function)
         reached = tuple(self._reached(function.__code__, function.__globals__))
         return "function", function.__code__, given, reached
 
@@ -208,11 +225,5 @@ class _Walk:
         return bool(module) and module != self._home and (is_ours or is_installed(module))
 
     def _library(self, module: str, name: str = "") -> tuple[str, ...]:
+        self._libraries += [f"{module}.{name}"] if name else []
         return "library", module, name, *_version(module.partition(".")[0])
-
-
-def _held_by(cell: types.CellType) -> tuple[object, ...]:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:
-        return ()

@@ -1,12 +1,39 @@
 """Splitting a source by a seeded hash of each document, so that duplicates never straddle."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
+from typing import Any
 
 import xxhash
 
-from .base import Block, CutPoints, LongText, Part, PartOfParts, Source
+from .base import Block, CutPoints, LongText, Part, PartOfParts, Records, Source
+from .formats.columns import spellings_of
+
+# In characters. A longer file is a book or a shard, and a corpus may have too few to hold one out.
+LONG_FILE = 100_000
+
+
+def text_to_hash(record: Any, column: str) -> str:
+    """What holds a record out before it is transformed: its `column`, or else all of it."""
+    names = spellings_of(column, [*map(str, record)]) if isinstance(record, Mapping) else []
+    value = next(filter(None, (record[name] for name in names)), record)
+    text = value if isinstance(value, str) else json.dumps(_in_order(value), default=_as_json)
+    return text.encode(errors="replace").decode()
+
+
+def _in_order(value: Any) -> Any:
+    is_record = isinstance(value, Mapping)
+    return {str(name): value[name] for name in sorted(value, key=str)} if is_record else value
+
+
+def _as_json(value: Any) -> object:
+    """An object's text may hold its address, which differs between processes."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return None if " at 0x" in (text := str(value)) else text
 
 
 def hash_falls_in(low: Fraction, high: Fraction, seed: int) -> Callable[[str | LongText], bool]:
@@ -26,10 +53,17 @@ def hash_falls_in(low: Fraction, high: Fraction, seed: int) -> Callable[[str | L
 
 @dataclass
 class HashedShare(Source):
+    """With `cuts_long`, each long document gives that share of its characters, whatever its hash.
+
+    With a `column`, it is read as records, which that column holds out.
+    """
+
     source: Source
     low: Fraction
     high: Fraction
     seed: int
+    cuts_long: bool = False
+    column: str | None = None
 
     def __post_init__(self) -> None:
         self.share = float(self.high - self.low)
@@ -37,11 +71,14 @@ class HashedShare(Source):
 
     def identity(self) -> object:
         whole = self.source.identity()
-        return whole and {"of": whole, "hashes": [str(self.low), str(self.high), self.seed]}
+        rules = {"cuts_over": self.cuts_long and LONG_FILE, "column": self.column}
+        used = {name: rule for name, rule in rules.items() if rule}
+        return whole and {"of": whole, "hashes": [str(self.low), str(self.high), self.seed], **used}
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         # No cuts: a document is hashed whole.
-        return [_SharePart([part], self.low, self.high, self.seed) for part in self.source.parts()]
+        rule = self.low, self.high, self.seed, self.cuts_long, self.column
+        return [_SharePart([part], *rule) for part in self.source.parts()]
 
 
 @dataclass
@@ -49,12 +86,44 @@ class _SharePart(PartOfParts):
     low: Fraction
     high: Fraction
     seed: int
+    cuts_long: bool
+    column: str | None
 
     def read(self) -> Iterator[Block]:
         is_kept = hash_falls_in(self.low, self.high, self.seed)
         for block in super().read():
             if isinstance(block, list):
-                # Empty rows belong to no split, so the first one counts them all.
-                yield [row for row in block if (is_kept(row) if row else self.low == 0)]
+                yield [*self._rows(block, is_kept)]
+            elif self.cuts_long and (length := sum(map(len, block.chunks()))) > LONG_FILE:
+                yield replace(block, chunks=partial(_between, block, *self._bounds(length)))
             elif is_kept(block):
                 yield block
+
+    def records(self) -> Records:
+        assert self.column is not None
+        is_kept = hash_falls_in(self.low, self.high, self.seed)
+        for record, place in self.parts[0].records():
+            if is_kept(text_to_hash(record, self.column)):
+                yield record, place
+
+    def _rows(
+        self, rows: Iterable[str | None], is_kept: Callable[[str], bool]
+    ) -> Iterator[str | None]:
+        for row in rows:
+            if self.cuts_long and row and len(row) > LONG_FILE:
+                yield row[slice(*self._bounds(len(row)))]
+            # Empty rows belong to no split, so the first one counts them all.
+            elif is_kept(row) if row else self.low == 0:
+                yield row
+
+    def _bounds(self, length: int) -> tuple[int, int]:
+        return int(length * self.low), int(length * self.high)
+
+
+def _between(text: LongText, start: int, stop: int) -> Iterator[str]:
+    for chunk in text.chunks():
+        if piece := chunk[max(start, 0) : stop]:
+            yield piece
+        start, stop = start - len(chunk), stop - len(chunk)
+        if stop <= 0:
+            return

@@ -148,7 +148,7 @@ class Repository:
             if not seen:
                 raise
             if not is_offline_mode():
-                self._warn_of_older(seen[0], error)
+                self._tell_of_older(seen[0], error)
             return seen[0]
 
     def _known(self, what: str, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class Repository:
                 if older is None:
                     raise
                 self.commit, known = older
-                self._warn_of_older(self.commit, error)
+                self._tell_of_older(self.commit, error)
         self._is_settled = True
         return known
 
@@ -175,10 +175,9 @@ class Repository:
         groups = (known or {}).get("files", {}).values()
         return known if all(name for files in groups for name, *_ in files) else None
 
-    def _warn_of_older(self, commit: str, error: UserError) -> None:
+    def _tell_of_older(self, commit: str, error: UserError) -> None:
         reason = printable(first_line(error.__cause__ or error))
-        message = "Using %s at commit %s, which may not be its latest (%s)."
-        log.warning(message, self.repo, commit, reason)
+        log.info("Using %s at commit %s, the last that was listed (%s).", self.repo, commit, reason)
 
     def _listing(
         self, what: str, list_names: Callable[[], dict[str, list[str]]]

@@ -5,13 +5,15 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain, takewhile
+from operator import eq
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ..cache import CACHE_TAG
 from ..errors import MissingFileError, UserError
 from ..storage import Location, locate
-from ..storage.urls import is_url
+from ..storage.urls import is_url, without_secrets
 from .remote import FilePath, RemotePath, StorageOptions, files_at_url, is_hidden, no_known_files
 
 File = TypeVar("File", bound=FilePath)
@@ -22,6 +24,11 @@ PathsLike: TypeAlias = str | Sequence[str | os.PathLike[str]] | os.PathLike[str]
 
 def entries_of(paths: PathsLike) -> Sequence[str | os.PathLike[str]]:
     return [paths] if isinstance(paths, str | os.PathLike) else paths
+
+
+def is_paths(data: Any) -> bool:
+    entries = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+    return bool(entries) and all(isinstance(entry, str | os.PathLike) for entry in entries)
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -39,7 +46,7 @@ def find_files(
     If it has none, it gives those that are wanted `otherwise`.
     """
     groups = [_local_files(given, argument, wanted, otherwise) for given in entries_of(paths)]
-    return _joined(groups, argument)
+    return [*chain(*_in_order(groups, argument))]
 
 
 def find_anywhere(
@@ -50,13 +57,24 @@ def find_anywhere(
     options: StorageOptions = None,
 ) -> list[FilePath]:
     """As `find_files`, where an entry may also be a URL."""
+    return [*chain(*find_each(paths, argument, wanted, otherwise, options))]
+
+
+def find_each(
+    paths: PathsLike,
+    argument: str,
+    wanted: Callable[[FilePath], bool],
+    otherwise: Callable[[FilePath], bool],
+    options: StorageOptions = None,
+) -> list[list[FilePath]]:
+    """The same files, in a list for each entry."""
     groups: list[Sequence[FilePath]] = [
         files_at_url(str(given), argument, options, wanted, otherwise)
         if is_url(given)
         else _local_files(given, argument, wanted, otherwise)
         for given in entries_of(paths)
     ]
-    return _joined(groups, argument)
+    return _in_order(groups, argument)
 
 
 def find_remote(
@@ -98,7 +116,7 @@ def _local_files(
     return list(found)
 
 
-def _joined(groups: Sequence[Sequence[File]], argument: str) -> list[File]:
+def _in_order(groups: Sequence[Sequence[File]], argument: str) -> list[list[File]]:
     if not groups:
         raise UserError(f"{argument} is an empty list. Pass a file, folder or glob.")
     seen: set[FilePath] = set()
@@ -107,31 +125,17 @@ def _joined(groups: Sequence[Sequence[File]], argument: str) -> list[File]:
         if twice := real & seen:
             raise UserError(f"{argument} names {min(map(str, twice))} twice. Name each file once.")
         seen |= real
-    return [file for group in groups for file in sorted(group, key=natural_key)]
+    return [sorted(group, key=natural_key) for group in groups]
 
 
-def find_split_files(
-    path: PathsLike,
-    val_path: PathsLike | None,
-    test_path: PathsLike | None,
-    wanted: Callable[[FilePath], bool],
-    otherwise: Callable[[FilePath], bool],
-    options: StorageOptions = None,
-    argument: str = "path",
-) -> dict[str, list[FilePath]]:
-    """The files of each split. One that is named for evaluation is never trained on."""
-    held_out = {
-        split: find_anywhere(paths, f"{split}_path", wanted, otherwise, options)
-        for split, paths in (("val", val_path), ("test", test_path))
-        if paths is not None
-    }
-    found = find_anywhere(path, argument, wanted, otherwise, options)
-    taken = {file.resolve() for files in held_out.values() for file in files}
-    # Unless that leaves nothing: evaluating on the training text is then what was asked for.
-    return {
-        "train": [file for file in found if not taken or file.resolve() not in taken] or found,
-        **held_out,
-    }
+def names_within(entry: str | os.PathLike[str], files: Sequence[FilePath]) -> list[str]:
+    """Their paths from the folder that `entry` names, or from where it starts to be a glob."""
+    given = without_secrets(str(entry)).split("/") if is_url(entry) else Path(absolute(entry)).parts
+    names = []
+    for file in files:
+        shared = takewhile(lambda pair: eq(*pair), zip(given, file.parts, strict=False))
+        names.append("/".join(file.parts[len([*shared]) :]))
+    return names
 
 
 def natural_key(path: FilePath) -> list[tuple[list[str | int], str]]:

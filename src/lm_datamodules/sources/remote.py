@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from glob import has_magic
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple, Self, TypeAlias
+from urllib.parse import quote
 
 from ..errors import MissingFileError, UserError
 from ..storage import Location, locate
@@ -74,6 +75,14 @@ class RemotePath:
 
 
 FilePath: TypeAlias = Path | RemotePath
+
+
+def path_or_url(file: FilePath) -> str:
+    """What finds the file again. A URL keeps its secrets, so this is not to be shown."""
+    if (access := getattr(getattr(file, "location", None), "access", None)) is None:
+        return str(file)
+    login = access.login and f"{quote(access.login, safe=':')}@"
+    return str(file).replace("://", f"://{login}", 1) + (access.query and f"?{access.query}")
 
 
 def is_hidden(name: str) -> bool:

@@ -13,12 +13,17 @@ from .portable import Portable, name_of
 
 
 class Transform:
-    def __init__(self, function: Callable[[Any], Any], cache_key: str | None = None) -> None:
+    """With `may_read`, it needs no `cache_key` to read files, the clock and the like."""
+
+    def __init__(
+        self, function: Callable[[Any], Any], cache_key: str | None = None, may_read: bool = False
+    ) -> None:
         if not callable(function):
             raise UserError(f"transform={function!r} is not valid. Pass a function of a record.")
         self._function = Portable(function)
         self._identity = None if cache_key is None else {"cache_key": cache_key}
         self._as_left: str | None = None
+        self._may_read = may_read
 
     def __call__(self, record: Any) -> Any:
         return self._function.function(record)
@@ -27,7 +32,9 @@ class Transform:
         """Kept, since running the function may change what it closes over."""
         if self._identity is None:
             try:
-                self._identity = {"fingerprint": fingerprint(self._function.function)}
+                self._identity = {
+                    "fingerprint": fingerprint(self._function.function, self._may_read)
+                }
             except Exception as error:  # an object's own pickling may raise anything
                 raise UserError(
                     f"There is no telling when transform={name_of(self._function.function)} "

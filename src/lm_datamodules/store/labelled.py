@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from ..sources.base import CutPoints, Part, PartOfParts, Place, Source
-from ..sources.held_out import hash_falls_in
+from ..sources.held_out import hash_falls_in, text_to_hash
 from ..sources.transform import Transform
 from ..tokenization import Tokenizer
 from .shard import BAD
@@ -83,6 +84,8 @@ class Labelled(Source):
     low: Fraction = Fraction(0)
     high: Fraction = Fraction(1)
     seed: int = 0
+    # Whether a record is hashed before `transform`, which then sees only those that are kept.
+    hashes_input: bool = False
 
     def __post_init__(self) -> None:
         self.source = self.source.whole()
@@ -95,6 +98,7 @@ class Labelled(Source):
             "transform": self.transform and self.transform.identity(),
             "skips_bad": self.skips_bad,
             "hashes": self.share < 1 and [str(self.low), str(self.high), self.seed],
+            **({"hashes_input": True} if self.hashes_input else {}),
         }
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
@@ -111,8 +115,11 @@ class LabelledPart(PartOfParts):
         of, batch = self.of, _Batch()
         is_kept = hash_falls_in(of.low, of.high, of.seed)
         # Records that belong to no split are counted by the first.
-        counts = int(of.low == 0)
+        counts = int(of.low == 0 or of.hashes_input)
+        keeps_all = of.share == 1 or of.hashes_input
         for record, place in self.parts[0].records():
+            if of.hashes_input and not is_kept(self._input_text(record)):
+                continue
             if of.transform and (record := of.transform.at(record, place)) is None:
                 batch.filtered += counts
                 continue
@@ -123,12 +130,19 @@ class LabelledPart(PartOfParts):
                 batch.notes[BAD] += counts
                 continue
             batch.skipped += counts * (parsed is None)
-            if parsed is not None and (of.share == 1 or is_kept(of.encoder.split_text(parsed))):
+            if parsed is not None and (keeps_all or is_kept(of.encoder.split_text(parsed))):
                 batch.records.append((parsed, place))
                 if len(batch.records) == _RECORDS_AT_ONCE:
                     yield self._encoded(batch, tokenizer)
                     batch = _Batch()
         yield self._encoded(batch, tokenizer)
+
+    def _input_text(self, record: Any) -> str:
+        """The same as with no transform, for a record that could do without one."""
+        with suppress(BadRecord):
+            if (parsed := self.of.encoder.parse(record)) is not None:
+                record = self.of.encoder.split_text(parsed)
+        return text_to_hash(record, "prompt")
 
     def _encoded(self, batch: "_Batch", tokenizer: Tokenizer) -> Examples:
         parsed, kept = [one for one, _ in batch.records], []
