@@ -112,6 +112,8 @@ class ChatEncoder(RecordEncoder):
     def _loses_reasoning(self, whole: Conversation, tokens: Located, spans: list[Span]) -> bool:
         """Of its last turn. A template that knows reasoning drops that of earlier ones."""
         last, at = whole.messages[-1], len(whole.messages) - 1
+        if "thinking" not in last and "</think>" not in last["content"]:
+            return False
         inline = _THINK.split(last["content"].rpartition("</think>")[0])
         start = next((span.start for span in spans if span.turn == at), 0)
         thoughts = filter(None, map(str.strip, [last.get("thinking", ""), *inline]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from ..sources.formats.columns import respelled
-from ..sources.turns import LABELS, SETTINGS, TURNS, is_turns
+from ..sources.turns import LABELS, SETTINGS, TURNS, is_turns, label_fault
 from ..store.labelled import BadRecord
 from .preferences import preference_fault
 
@@ -93,13 +93,15 @@ def parse_conversation(record: Any, edition: int = 2) -> Conversation | None:
     if not turns:
         return None
     read = [_turn(turn, at, edition) for at, turn in enumerate(turns)]
-    if system := record.get("system") or record.get("system_prompt"):
+    system, first = record.get("system") or record.get("system_prompt"), read[0].message
+    if system and first["role"] != "system":
         given = _turn({"role": "system", "content": system}, 0, edition)
-        if read[0].message["role"] != "system":
-            read, prompt_turns = [given, *read], prompt_turns + 1
-        elif edition > 1 and read[0].message["content"].strip() != given.message["content"].strip():
-            raise bad_record('its "system" field and its system turn differ', "Keep one of them")
+        read, prompt_turns = [given, *read], prompt_turns + 1
+    elif system and edition > 1 and first["content"].strip() != _text(system).strip():
+        raise bad_record('its "system" field and its system turn differ', "Keep one of them")
     if edition > 1:
+        if read[-1].message["role"] == "assistant" and (fault := label_fault(record)):
+            raise bad_record(*fault)
         prompt = _with_calls_joined(read[:prompt_turns])
         read, prompt_turns = prompt + _with_calls_joined(read[prompt_turns:]), len(prompt)
     messages = [turn.message for turn in read]

@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..sources.turns import TAKE_THE_GOOD, TURNS, is_turns, label_fault
+from ..sources.turns import TAKE_THE_GOOD, TURNS, is_turns
 
 
 def preference_fault(record: Mapping[str, Any], answer_is_chosen: bool) -> tuple[str, str] | None:
-    """The cause and the fix, if training on the record would teach the wrong answer."""
-    if fault := label_fault(record):
-        return fault
+    """The cause and the fix, if the record has a pair of answers that its turns lack."""
     if record.get("chosen") is None or record.get("rejected") is None or answer_is_chosen:
         return None
     chosen = record["chosen"]

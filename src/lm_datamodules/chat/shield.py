@@ -21,6 +21,8 @@ _STAND_IN = re.compile(rf"({_OPENING}[0-9]{{6}})")
 class Shield:
     def __init__(self, specials: tuple[str, ...]) -> None:
         self._is_on = bool(specials)
+        # `str` escapes what does not print with a backslash.
+        self._signs = {_OPENING, *(sign for text in specials for sign in (text[0], repr(text)[1]))}
         # The opening is hidden too, so that no message can spell a stand-in.
         spellings = sorted((*specials, _OPENING), key=len, reverse=True)
         self._stand_ins = {text: f"{_OPENING}{at:06}" for at, text in enumerate(spellings)}
@@ -29,7 +31,8 @@ class Shield:
 
     def hide(self, value: Any) -> Any:
         """`value` with stand-ins in all of its strings."""
-        if not self._is_on:
+        # Nearly all text has none, and one look for a few characters shows it.
+        if not self._is_on or not any(map(str(value).__contains__, self._signs)):
             return value
         if isinstance(value, str):
             return self._pattern.sub(lambda found: self._stand_ins[found[0]], value)
