@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.loggers import CSVLogger
 
-from lm_datamodules import CausalLM, MixtureDM, PerDocument, TextFilesDM
+from lm_datamodules import CausalLM, MixtureDM, PerDocument, PerplexityCallback, Slice, TextFilesDM
 
 from support import quiet_trainer, write_jsonl
 from support.commands import TINY
@@ -66,3 +66,22 @@ def test_each_source_has_the_mean_over_its_targets_on_all_ranks(tmp_path):
         }
     assert len(sums) == 6  # Two of the steps have no row of "b".
     assert logged == pytest.approx({key: (a / b).item() for key, (a, b) in sums.items()}, rel=1e-5)
+
+
+def test_a_source_of_weight_0_is_logged_under_its_own_name_only(tmp_path):
+    def logged(weights, *callbacks, unvalidated=""):
+        sources = {}
+        for name in weights:
+            path = write_jsonl(tmp_path / f"{name}.jsonl", [name * 80])
+            held_out = {"split": (1, 0)} if name == unvalidated else {"val_path": path}
+            sources[name] = TextFilesDM(path, **held_out)
+        torch.manual_seed(0)
+        model = CausalLM(TINY, vocab_size=257)
+        data = MixtureDM(sources, weights=weights, tokenizer="byte", seq_len=16)
+        return quiet_trainer(callbacks=[*callbacks]).validate(model, data, verbose=False)[0]
+
+    scores = PerplexityCallback(Slice("held", split="val"), 16)
+    alone, watching = logged({"a": 1}, scores), logged({"a": 1, "b": 0}, scores)
+    assert watching["val/loss"] == alone["val/loss"] != watching["val/b/loss"]
+    assert watching["perplexity/held"] == alone["perplexity/held"]
+    assert set(logged({"a": 1, "b": 0}, unvalidated="a")) == {"val/b/loss", "val/b/perplexity"}

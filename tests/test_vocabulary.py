@@ -1,17 +1,20 @@
 """The tokenizer that belongs to a pretrained model."""
 
 import copy
+import json
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from lm_datamodules import CausalLM, TextFilesDM
+from lm_datamodules import CausalLM, Slice, TextFilesDM, evaluate_perplexity
 from lm_datamodules.errors import UserError
 from lm_datamodules.forward.vocabulary import check_vocabulary, own_tokenizer
 from lm_datamodules.tokenization import load_tokenizer
 
 from support import quiet_trainer
+from support.commands import run
 from support.tokenizers import small_tokenizer
 
 
@@ -48,6 +51,23 @@ def test_random_weights_have_no_tokenizer(folder, text_file):
     assert own_tokenizer(rebuilt(scratch, data)) is None
     teacher = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     assert own_tokenizer(torch.nn.Sequential(teacher, scratch)) is None
+
+
+def test_a_vocabulary_that_was_swapped_in_is_the_models_own(folder, text_file):
+    data = TextFilesDM(text_file, tokenizer="byte", seq_len=8, allow_other_tokenizer=True)
+    model, text = rebuilt(CausalLM(folder), data), Slice(str(text_file), path=text_file)
+    wanted = evaluate_perplexity(model, "byte", text, 8, 2)
+    run("perplexity", "a.ckpt", f"--text={text_file}", "--seq_len=8", "--max_windows=2", "--json=a")
+    assert json.loads(Path("a").read_text())[text.name]["loss"] == wanted[text.name].loss
+    with pytest.raises(UserError, match='Pass tokenizer="byte"'):
+        evaluate_perplexity(model, folder, text, 8, 2)
+
+
+def test_the_command_scores_a_checkpoint_with_the_tokenizer_that_its_run_took(folder, text_file):
+    model = rebuilt(CausalLM(folder), TextFilesDM(text_file, seq_len=8))
+    wanted = evaluate_perplexity(model, folder, Slice("own", path=text_file), 8, 2)["own"]
+    run("perplexity", "a.ckpt", f"--text={text_file}", "--seq_len=8", "--max_windows=2", "--json=a")
+    assert json.loads(Path("a").read_text())[str(text_file)]["loss"] == wanted.loss
 
 
 def test_a_model_saved_alone_has_no_tokenizer(folder, tmp_path):
