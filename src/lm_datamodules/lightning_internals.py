@@ -40,6 +40,27 @@ def checkpoint_being_loaded(trainer: Trainer | None) -> dict[str, Any] | None:
     return (trainer._checkpoint_connector._loaded_checkpoint or None) if trainer else None
 
 
+def on_checkpoint_chosen(trainer: Trainer, tell: Callable[[Any], None]) -> None:
+    """Have `tell` called once with this run's checkpoint path, or None, before `prepare_data`."""
+    connector = trainer._checkpoint_connector
+    vars(connector)["_select_ckpt_path"] = partial(_select_and_tell, connector, tell)
+
+
+def _select_and_tell(connector: Any, tell: Callable[[Any], None], *args: Any, **kwargs: Any) -> Any:
+    del connector._select_ckpt_path
+    tell(path := connector._select_ckpt_path(*args, **kwargs))
+    return path
+
+
+def loader_states(checkpoint: dict[str, Any]) -> list[Any]:
+    fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    return list(fit_loop.get("state_dict", {}).get("combined_loader", ()))
+
+
+def forget_loaders(trainer: Trainer) -> None:
+    trainer.fit_loop._combined_loader = trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+
+
 def wraps_weights(trainer: Trainer) -> bool:
     """DDP's weights are whole, and a pass through it would shift when buffers are synced."""
     wrapper = trainer.strategy.model

@@ -27,6 +27,8 @@ class Layout:
     bos: int | None
     pad: int
     cache: Path
+    # Of the defaults: see `Settings.edition`.
+    edition: int
 
     @property
     def width(self) -> int:
@@ -46,7 +48,7 @@ class Rows(ABC):
     """A chunking applied to one store."""
 
     count: int
-    # Tokens in no row, and places in rows that hold no token. None if it depends on the batch.
+    # Tokens in no row, and places in rows that hold no token. None if only reading tells.
     dropped: int = 0
     padded: int | None = 0
     # Whether documents in a row are kept from seeing each other.

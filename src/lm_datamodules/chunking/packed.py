@@ -1,6 +1,5 @@
 """Documents end to end, cut into rows of one length."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,7 +19,8 @@ class Packed(Chunking):
         offset: Tokens to leave out before the first row.
         random_offset: Start each row up to one row later, by an amount that is a function of the
             seed, the pass and the row. Evaluation does not.
-        start_with_bos: Make each row BOS and then the next `seq_len - 1` tokens.
+        start_with_bos: Make each row BOS and then the next `seq_len - 1` tokens. If those start
+            with their document's BOS, that one serves, and the row ends in one token of padding.
         isolate_documents: Keep documents in a row from attending to, or predicting, each other.
         keep_tail: Pad the last, short row instead of dropping it.
     """
@@ -54,19 +54,13 @@ class Packed(Chunking):
             raise UserError(
                 f"{self} needs a BOS. Pass a tokenizer with one, or name it: bos_token=."
             )
-        if self.start_with_bos and store.read(0, 1).tolist() == [layout.bos]:
-            warnings.warn(
-                f"The documents start with BOS already, so {self} gives two to a row that starts "
-                "at one. Pass add_bos=False, or leave start_with_bos out.",
-                stacklevel=1,
-            )
-        return _PackedRows(self, len(store), layout)
+        return _PackedRows(self, store, layout)
 
 
 class _PackedRows(Rows):
-    def __init__(self, packed: Packed, tokens: int, layout: Layout) -> None:
+    def __init__(self, packed: Packed, store: TokenStore, layout: Layout) -> None:
         self._offset = packed.offset
-        self._tokens = tokens
+        self._tokens = tokens = len(store)
         self._stride = layout.seq_len - packed.start_with_bos
         self._length = self._stride + layout.overlap
         self._key = key_of("offset", layout.seed) if packed.random_offset else None
@@ -83,15 +77,27 @@ class _PackedRows(Rows):
         covered = min(usable, self.count * self._stride)
         self.dropped = tokens - (covered and covered + layout.overlap)
         self._last_start = tokens - layout.overlap - 1
+        # The store, if its documents have a BOS that must not follow the row's own.
+        self._with_bos = None
+        if (
+            packed.start_with_bos
+            and layout.edition > 1
+            and store.read(0, 1).tolist() == [layout.bos]
+        ):
+            self._with_bos, self.padded = store, None
 
     def spans(self, draws: NDArray[np.int64]) -> Spans:
         starts = draws % self.count * self._stride + self._offset
         if self._key is not None:
             room = np.minimum(self._stride, self._last_start - starts + 1).astype(np.uint64)
             starts += (scramble(draws.astype(np.uint64), self._key) % room).astype(np.int64)
-        if self._keeps_tail:
-            return Spans(starts.tolist(), np.minimum(self._length, self._tokens - starts).tolist())
-        return Spans(starts.tolist(), [self._length] * len(starts))
+        if not (self._keeps_tail or self._with_bos):
+            return Spans(starts.tolist(), [self._length] * len(starts))
+        stops = np.minimum(starts + self._length, self._tokens)
+        if self._with_bos:
+            firsts = self._with_bos.gather(starts.tolist(), [1] * len(starts))
+            starts += (firsts == self.first_token) & (stops - starts > 1)
+        return Spans(starts.tolist(), (stops - starts).tolist())
 
     def doubtful(self) -> NDArray[np.int64]:
         return np.arange(max(0, self.count - self._keeps_tail), self.count)

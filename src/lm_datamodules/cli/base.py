@@ -8,11 +8,13 @@ from itertools import pairwise
 from typing import Any
 
 import yaml
-from jsonargparse import set_parsing_settings
+from jsonargparse import Namespace, set_parsing_settings
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
+from ..datamodule import LMDataModule
 from ..errors import UserError
+from ..forward.vocabulary import _has_tokenizer
 from ..model import CausalLM
 from .mistakes import gist
 
@@ -53,6 +55,15 @@ def config_mistakes() -> Iterator[None]:
         raise
     except (ArgumentError, ValueError) as error:
         raise UserError(gist(error)) from error
+
+
+def follow_model(data: object, config: Namespace) -> None:
+    """Tell `data` what a Trainer would: the config's pretrained model, and its checkpoint."""
+    if isinstance(data, LMDataModule):
+        name = config.get("model.init_args.model")
+        is_pretrained = isinstance(name, str | os.PathLike) and _has_tokenizer(str(name))
+        data._follow_tokenizer(str(name) if is_pretrained else None)
+        data._follow_checkpoint(config.get("ckpt_path"))
 
 
 def require(value: object, name: str, example: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ..datamodule import LMDataModule
+from ..datamodule.checkpoints import read_data_state
 from ..datamodule.fit import resumed_epoch
 from ..errors import UserError
 from ..loading.run import Run
@@ -10,7 +11,6 @@ from ..overlap.steps import Steps
 from ..overlap.text import find_text
 from ..perplexity.overlap import stores_of
 from ..reporting import counted, printable
-from .checkpoints import read_data_state
 from .inspect_pace import config_pace
 from .inspect_plan import read_plan
 from .run_config import RunConfig

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 from ..datamodule import LMDataModule
+from ..datamodule.checkpoints import read_data_state
 from ..errors import UserError
 from ..loading.schedule import Leg
 from ..loading.staged_run import StagedRun
 from ..reporting import counted, printable
-from .checkpoints import read_data_state
 from .inspect_pace import config_devices, refuse_other_pacing
 from .run_config import RunConfig
 
@@ -21,10 +21,10 @@ _COLUMNS = (
 def read_plan(run: RunConfig, data: LMDataModule) -> tuple[StagedRun, list[str]]:
     """The run as a fit with this config would plan it, and what the reader should know of how."""
     refuse_other_pacing(run)
+    state = None if run.ckpt_path is None else read_data_state(run.ckpt_path)[0]
     plan, last_ranks = StagedRun(data._course()), None
     note = "Worked out from the config. If the run was restarted, pass --ckpt_path."
-    if run.ckpt_path is not None:
-        state, _ = read_data_state(run.ckpt_path)
+    if state is not None:
         plan.restore(state)
         ranks_used = [one.pace.ranks for one in state.stretches] + [leg.ranks for leg in plan.legs]
         last_ranks = ranks_used[-1] if ranks_used else None
@@ -68,7 +68,8 @@ def describe_plan(run: RunConfig, data: LMDataModule) -> Iterator[str]:
         yield printable("  ".join(["", *map(str.rjust, cells, widths), remark]).rstrip())
     for name, (rows, passes) in plan.rows_by_source(plan.total_steps).items():
         whose = f"source {name}" if name else "training text"
-        yield printable(f"  {whose}: {counted(rows * data.seq_len, 'token')}, {passes:,.3f} passes")
+        tokens = round(rows * data.seq_len * data.train_dataset.by_source[name].fill)
+        yield printable(f"  {whose}: {counted(tokens, 'token')}, {passes:,.3f} passes")
     yield ""
 
 

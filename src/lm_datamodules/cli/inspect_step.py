@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..datamodule import LMDataModule
+from ..datamodule.checkpoints import read_data_state
 from ..datamodule.fit import resumed_epoch
 from ..errors import UserError
 from ..loading.dealing import deal
@@ -13,7 +14,6 @@ from ..loading.run import Run as DataRun
 from ..loading.schedule import leg_at
 from ..loading.timeline import Stretch
 from ..reporting import counted
-from .checkpoints import read_data_state
 from .inspect_pace import config_pace
 from .inspect_plan import read_plan, stops_before
 from .inspect_rows import LEGEND, RowPrinter

@@ -8,7 +8,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
-from .base import ConfigCLI, config_mistakes, require
+from .base import ConfigCLI, config_mistakes, follow_model, require
 from .mistakes import PROGRAM
 from .own_config import narrowed
 
@@ -70,6 +70,7 @@ class _RunReader(ConfigCLI):
         wanted = Namespace(data=config.data, trainer=Namespace(callbacks=config.trainer.callbacks))
         with config_mistakes():
             made = self.parser.instantiate(wanted)
+        follow_model(made.data, config)
         callbacks = made.trainer.callbacks or []
         values = config.as_dict()
         self.run = RunConfig(

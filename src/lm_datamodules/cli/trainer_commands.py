@@ -3,6 +3,7 @@
 import atexit
 import os
 import signal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, SaveConfigCallback
 
+from ..datamodule.checkpoints import read_checkpoint
 from ..errors import UserError
 from ..lightning_internals import checkpoint_being_loaded, wraps_weights
 from ..terminal import without_secrets
-from .base import ConfigCLI, config_mistakes, require
-from .checkpoints import read_checkpoint
+from .base import ConfigCLI, config_mistakes, follow_model, require
 from .mistakes import PROGRAM
 from .predictions import PredictionsFile
 
@@ -86,8 +87,8 @@ class TrainerCLI(ConfigCLI):
             require(config.get("data"), "data", "--data WikiTextDM")
         # Linked only now, since the target of a link can no longer be given by hand.
         if config.get("data") and _VOCAB_SIZE in config and config[_VOCAB_SIZE] is None:
-            parser = self._command_parser
-            parser.link_arguments("data.vocab_size", _VOCAB_SIZE, apply_on="instantiate")
+            size_of = partial(_vocab_size, config)
+            self._command_parser.link_arguments("data", _VOCAB_SIZE, size_of, "instantiate")
 
     def instantiate_classes(self) -> None:
         with config_mistakes():
@@ -113,6 +114,11 @@ class TrainerCLI(ConfigCLI):
             raise
 
     fit = validate = test = predict = _run
+
+
+def _vocab_size(config: Namespace, data: Any) -> int | None:
+    follow_model(data, config)
+    return getattr(data, "vocab_size", None)
 
 
 def _has_refused_a_setting(trainer: Trainer, ckpt_path: object) -> bool:

@@ -7,16 +7,17 @@ from typing import Any, Literal
 from ..datamodule import LMDataModule
 from ..datamodule.feeds import MixedFeed
 from ..datamodule.hparams import plain, revive
-from ..datamodule.options import Count, Options
+from ..datamodule.options import GPT2, Count, Options
 from ..datamodule.signature import generated_init
 from ..errors import UserError, whole_number
 from ..loading.mixture_order import checked_weights
-from ..tokenization import Tokenizer, TokenizerLike
+from ..loading.stages import filled_in
+from ..tokenization import Tokenizer
 
 # These are about serving the mixed rows. Any other keyword is about a source's own.
 _MIXTURE_ONLY = {
     *("batch_size", "eval_batch_size", "num_workers", "seed", "skip_steps", "on_data_change"),
-    *("stages", "token_weighted", "with_origin"),
+    *("stages", "token_weighted", "with_origin", "allow_other_tokenizer"),
     "cache_key",  # on a source it may name the dataset, which no two may share
 }
 # Configs that version 0.1 saved spell these out, where it meant to leave them to the sources.
@@ -33,9 +34,10 @@ class MixtureDM(LMDataModule):
 
     Args:
         sources: DataModules by name, or a list of them. Metrics and checkpoints use the names.
-        weights: Each source's share of the rows, by name or in order. By default, its size.
+        weights: Each source's share of the tokens, padding aside, by name or in order. By default,
+            its size. A source with no weight is only evaluated.
         epoch_rows: The length of an epoch. By default, the rows of all sources with a share.
-        tokenizer: By default, the sources'.
+        tokenizer: By default, the one that a source names, or else the model's, or else GPT-2's.
         seq_len: By default, the sources'.
         batch_size: By default, the sources'.
         batch_format: By default, the sources'.
@@ -45,7 +47,6 @@ class MixtureDM(LMDataModule):
     weights: Mapping[str, float] | Sequence[float] | None = None
     _: KW_ONLY
     epoch_rows: Count | None = None
-    tokenizer: TokenizerLike | None = None
     seq_len: int | None = None  # type: ignore[assignment]
     batch_size: int | None = None  # type: ignore[assignment]
     batch_format: Literal["hf", "xy"] | None = None  # type: ignore[assignment]
@@ -90,12 +91,27 @@ class MixtureDM(LMDataModule):
             self._save_argument("sources", self.sources)
         if not isinstance(self._made_feed, MixedFeed):
             feeds = {
-                name: source._corpus_feed(self._merged[name], self._tokenizers)
+                name: source._corpus_feed(self._merged[name], self)
                 for name, source in _named(self.sources).items()
             }
             weights = checked_weights(plain(self.weights), list(feeds))
             self._made_feed = MixedFeed(feeds, weights, self.epoch_rows, bool(self.stages))
         return self._made_feed
+
+    @property
+    def _named_tokenizer(self) -> Any:
+        return next(filter(None, (options.tokenizer for options in self._merged.values())), None)
+
+    @property
+    def _watched_sources(self) -> frozenset[str]:
+        """Those that are only evaluated, since they never have a weight."""
+        stages = filled_in(self.stages, self.seq_len or 0, None) if self.stages else [self]
+        names = list(self._merged)
+        given = [
+            checked_weights(plain(self.weights if one.weights is None else one.weights), names)
+            for one in stages
+        ]
+        return frozenset(name for name in names if all(w and not w[name] for w in given))
 
     def _stamp(self) -> object:
         """It changes with an edit in place, which no assignment announces."""
@@ -135,7 +151,9 @@ class MixtureDM(LMDataModule):
             value, own = getattr(ours, option), getattr(theirs, option)
             if value is None or (is_old and value == _ONCE_DEFAULTS.get(option)):
                 continue
-            if source._passed.get(option) is not None and _differ(value, own):
+            # Version 0.1 spelled out this default too.
+            is_default = option == "tokenizer" and source._is_spelled_out and own == GPT2
+            if source._passed.get(option) is not None and not is_default and _differ(value, own):
                 value, own = (getattr(one, "name", one) for one in (value, own))
                 if option == "storage_options":
                     value, own = "another", "one thing"

@@ -12,7 +12,7 @@ from ..corpus import Corpus, TokenizedCorpus
 from ..errors import UserError
 from ..loading.dataset import ChunkedDataset, RowDataset
 from ..loading.mixture_dataset import MixtureDataset
-from ..loading.mixture_order import MixtureOrder
+from ..loading.mixture_order import MixtureOrder, normalized, row_shares
 from ..loading.order import PassOrder
 from ..loading.ranks import tell
 from ..split_names import SPLITS
@@ -59,14 +59,16 @@ class CorpusFeed:
         defaults: tuple[Chunking, Chunking],
         tokenizers: dict[Any, Tokenizer],
         say: Speaker,
+        edition: int,
     ) -> None:
-        self.options, self.say = options, say
+        self.options, self.say, self.edition = options, say, edition
         self.training = options.chunking or defaults[0]
         self.evaluation = (
             options.eval_chunking or (options.chunking or defaults[1]).for_evaluation()
         )
         both = self.training, self.evaluation
-        settings = settings_of(options, any(getattr(c, "start_with_bos", False) for c in both))
+        needs_bos = any(getattr(chunking, "start_with_bos", False) for chunking in both)
+        settings = settings_of(options, needs_bos, edition)
         self.corpus = TokenizedCorpus(make_corpus, settings, tokenizers, say)
         self.refresh = self.corpus.refresh
 
@@ -84,7 +86,9 @@ class CorpusFeed:
             bos, pads = self.tokenizer.bos_id, (self.tokenizer.pad_id, self.tokenizer.eos_id, 0)
             pad = next(id_ for id_ in pads if id_ is not None)
         seed, overlap = seed if options.seed is None else options.seed, options.batch_format == "xy"
-        return Layout(options.seq_len, int(overlap), seed, bos, pad, self.corpus.cache)
+        return Layout(
+            options.seq_len, int(overlap), seed, bos, pad, self.corpus.cache, self.edition
+        )
 
     def dataset(self, split: str, seed: int, executor: Executor | None = None) -> ChunkedDataset:
         options, is_train = self.options, split == "train"
@@ -94,7 +98,7 @@ class CorpusFeed:
             self.layout(seed),
             options.batch_format,
             None if is_train else options.max_eval_samples,
-            options.drop_targetless_rows or self.corpus.corpus._is_chat,
+            self.edition > 1 or options.drop_targetless_rows or self.corpus.corpus._is_chat,
             self.corpus.corpus._is_chat,
         )
 
@@ -132,19 +136,32 @@ class MixedFeed:
         }
         if split != "train":
             return MixtureDataset(datasets, {})
-        shares, epoch_rows = self._proportions(datasets)
-        notes = {
-            name: f"; {float(share):.1%} of the mixture, "
-            f"{float(share * epoch_rows / max(1, len(datasets[name]))):.2f} passes an epoch"
-            for name, share in shares.items()
-        }
         # Stages have weights of their own.
-        return MixtureDataset(datasets, {} if self.has_stages else notes)
+        notes = {} if self.has_stages else self._notes(datasets)
+        is_weighted = self.weights or self.epoch_rows
+        return MixtureDataset(datasets, notes, self._order(datasets, seed) if is_weighted else None)
 
     def order(self, rows: RowDataset, seed: int) -> MixtureOrder:
-        assert isinstance(rows, MixtureDataset)
-        orders = {n: feed.order(rows.sources[n], seed, n) for n, feed in self.sources.items()}
-        return MixtureOrder(orders, *self._proportions(rows.sources))
+        return self._order(rows.by_source, seed)
+
+    def _order(self, datasets: Mapping[str, ChunkedDataset], seed: int) -> MixtureOrder:
+        orders = {
+            name: feed.order(datasets[name], seed, name) for name, feed in self.sources.items()
+        }
+        return MixtureOrder(orders, *self._proportions(datasets))
+
+    def _notes(self, datasets: Mapping[str, ChunkedDataset]) -> dict[str, str]:
+        """What each source comes to in training."""
+        shares, fills, epoch_rows = self._proportions(datasets)
+        rows = row_shares(shares, fills)
+        tokens = normalized({name: rows[name] * datasets[name].fill for name in rows})
+        targets = {name: rows[name] * datasets[name].targets_per_row() for name in rows}
+        return {
+            name: f"; {float(tokens[name]):.1%} of the mixture's tokens, "
+            f"{targets[name] / (sum(targets.values()) or 1):.0%} of its targets, "
+            f"{float(rows[name] * epoch_rows / max(1, len(datasets[name]))):.2f} passes an epoch"
+            for name in rows
+        }
 
     def _having(self, split: str) -> dict[str, CorpusFeed]:
         return {
@@ -166,16 +183,17 @@ class MixedFeed:
 
     def _proportions(
         self, datasets: Mapping[str, ChunkedDataset]
-    ) -> tuple[dict[str, Fraction], int]:
-        """Each source's share, and the rows in an epoch."""
+    ) -> tuple[dict[str, Fraction], dict[str, Fraction], int]:
+        """Each source's share of the tokens and how full its rows are, and the rows in an epoch."""
         sizes = {name: len(dataset) for name, dataset in datasets.items()}
-        weights = self.weights or {name: Fraction(size) for name, size in sizes.items()}
+        weighs_rows = any(feed.edition == 1 for feed in self.sources.values())
+        fills = {name: Fraction(1) if weighs_rows else rows.fill for name, rows in datasets.items()}
+        weights = self.weights or {name: size * fills[name] for name, size in sizes.items()}
         for name, size in sizes.items():
             if not size and (weights[name] or not self.weights):
                 raise UserError(
                     f'Source "{name}" is too short for one row of seq_len='
                     f"{datasets[name].layout.seq_len}. Lower seq_len, or take it out."
                 )
-        total = sum(weights.values())
-        shares = {name: weight / total for name, weight in weights.items()}
-        return shares, self.epoch_rows or sum(sizes[name] for name in shares if shares[name])
+        epoch_rows = self.epoch_rows or sum(sizes[name] for name in weights if weights[name])
+        return normalized(weights), fills, epoch_rows

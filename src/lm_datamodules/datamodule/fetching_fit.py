@@ -1,11 +1,11 @@
 """A fit whose `training_step(dataloader_iter)` takes as many batches as it likes."""
 
-import warnings
 from typing import Any
 
 from lightning import Trainer
 
 from .. import lightning_internals as internals
+from ..errors import UserError
 from ..loading.run import Course
 from ..loading.state import DataState
 from ..loading.timeline import Cursor, Pace
@@ -55,18 +55,16 @@ class FetchingFit(FitRun):
         taken, self._used, self._trainer_steps = self._fetched - self._used, self._fetched, steps
         if taken in (0, self._accumulation) or self._used == self._left_in_epoch:
             return
-        said = f"training_step took {taken} batches for a step"
         if self._used % self._accumulation:
-            warnings.warn(
-                f"{said}, so a resume from here would repeat some. Take a multiple of "
-                f"accumulate_grad_batches={self._accumulation}.",
-                stacklevel=1,
+            raise UserError(
+                f"training_step took {taken} batches for a step, so a resume would repeat some. "
+                f"Take a multiple of accumulate_grad_batches={self._accumulation}."
             )
-        if self.course.skips or self.course.is_weighted:
-            warnings.warn(
-                f"{said}, but skip_steps and token_weighted count {self._accumulation} to a step. "
-                "Take one batch a call, and raise accumulate_grad_batches.",
-                stacklevel=1,
+        if self.course.skips or self.is_weighted:
+            raise UserError(
+                f"training_step took {taken} batches for a step, but skip_steps and "
+                f"num_items_in_batch count {self._accumulation} to a step. Take one batch a call, "
+                "and raise accumulate_grad_batches, or do without them (token_weighted=False)."
             )
 
     def _resumed_epoch(self, cursor: Cursor, checkpoint: dict[str, Any]) -> tuple[int, int]:

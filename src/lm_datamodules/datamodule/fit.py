@@ -1,6 +1,5 @@
 """Keeping Lightning's fit loop and the data in step."""
 
-import logging
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -10,17 +9,17 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from .. import lightning_internals as internals
+from ..errors import UserError
 from ..loading.batches import Batch
 from ..loading.loaders import BatchLoader
-from ..loading.ranks import Ranks, tell
+from ..loading.ranks import Ranks
 from ..loading.run import Course, Run, pace_for
 from ..loading.samplers import EpochSampler
 from ..loading.state import DataState
 from ..loading.timeline import Cursor, Pace
+from .checkpoints import state_in
 
 C = TypeVar("C", bound=Callback)
-
-NO_STATE = "The checkpoint has no data state, so the data starts from its beginning."
 
 
 def add_callback(trainer: Any, kind: type[C]) -> C:
@@ -42,16 +41,25 @@ def is_before_first_step(state: DataState, checkpoint: dict[str, Any]) -> bool:
     return bool(state.cursor.step) and checkpoint.get("global_step") == 0
 
 
+def refuse_without_state(trainer: Trainer, course: Course) -> None:
+    """For a fit that has taken steps, but has been given no state of the data."""
+    if trainer.ckpt_path is not None and not course.may_restart:
+        raise UserError(
+            f"{trainer.ckpt_path} has no data state, so the rows that it was trained on would come "
+            'again. Pass on_data_change="restart" to start the data from its beginning.'
+        )
+
+
 class StateFinder(Callback):
-    """Lightning files a DataModule's state under its class's name. This finds another class's."""
+    """Lightning files a DataModule's state under its class's name. This finds any other."""
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
         if hasattr(type(data), "_feed") and type(data).__qualname__ not in checkpoint:
-            for state in filter(DataState.is_one, checkpoint.values()):
-                data.load_state_dict(state)
+            if (state := state_in(checkpoint)) is not None:
+                data.load_state_dict(state.to_dict())
 
 
 class FitRun(Run):
@@ -113,12 +121,6 @@ class FitRun(Run):
         cursor = self.timeline.cursor(state.cursor.step)
         self._owes_epoch_end = cursor.epoch > epoch
         self._resumes_mid_epoch = cursor.epoch_rows > 0
-        if self._resumes_mid_epoch and self.trainer.overfit_batches:  # type: ignore[attr-defined]
-            warnings.warn(
-                "With overfit_batches, a resumed epoch starts again at its first batch, so this "
-                "resume is not exact. Resume from a checkpoint saved at the end of an epoch.",
-                stacklevel=1,
-            )
         place = self._place(cursor, pace, checkpoint)
         accumulation = state.stretches[-1].pace.accumulation
         internals.rewrite_counters(self.trainer, checkpoint, *place, accumulation)
@@ -130,11 +132,11 @@ class FitRun(Run):
         trainer.accumulate_grad_batches = _accumulation_in(trainer, trainer.current_epoch)
         step, pace = self.step, self.pace(ranks, batch_size)
         if internals.steps_taken(trainer) and not self._has_history:
-            tell(NO_STATE, logging.WARNING)
+            refuse_without_state(trainer, self.course)
         self._has_history = True
         self.go_on(pace, step=step)
         cursor = self.timeline.cursor(step)
-        if trainer.overfit_batches:  # type: ignore[attr-defined]
+        if trainer.overfit_batches and not self._resumes_mid_epoch:  # type: ignore[attr-defined]
             self.go_on(pace, epoch=trainer.current_epoch, epoch_rows=0, position=0)
         elif cursor.epoch != trainer.current_epoch or (
             cursor.epoch_rows and not self._resumes_mid_epoch

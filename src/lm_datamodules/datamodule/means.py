@@ -1,12 +1,12 @@
 """Making `self.log(..., sync_dist=True)` give the one-rank value when the ranks' shares differ."""
 
-import warnings
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from .. import lightning_internals as internals
+from ..errors import UserError
 from ..loading.samplers import EvalSampler
 
 
@@ -32,13 +32,12 @@ class ExactMeans(Callback):
         hook = "on_test_epoch_end" if trainer.testing else "on_validation_epoch_end"
         keepers = [pl_module] if is_overridden(hook, pl_module, LightningModule) else []
         keepers += internals.stop_weighing(trainer)
-        if trainer.is_global_zero and not all(hasattr(k, "_counts_only_targets") for k in keepers):
+        if not all(hasattr(k, "_counts_only_targets") for k in keepers):
             for sampler in self._samplers:
                 if isinstance(sampler, EvalSampler) and sampler.needs_filler:
-                    warnings.warn(
+                    raise UserError(
                         f"{sampler.filler_advice()} Values that self.log averages over the epoch "
-                        "leave it out, but this module keeps others, which may count it.",
-                        stacklevel=1,
+                        "leave it out, but this module keeps others, which may count it."
                     )
 
     on_test_start = on_validation_start

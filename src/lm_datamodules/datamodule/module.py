@@ -1,23 +1,25 @@
 """LMDataModule: it holds a corpus, and implements Lightning's hooks."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
+from copy import copy
 from functools import partial
 from importlib import import_module
 from itertools import chain, repeat
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from lightning import LightningDataModule, Trainer
+from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 
 from .. import lightning_internals as internals
 from ..chunking import Chunking, Packed
-from ..corpus import Corpus
+from ..corpus import Corpus, Settings
 from ..errors import UserError, check_choice, whole_number
 from ..isolation import guard_if_isolated
 from ..loading.batches import Batch, collate
@@ -34,10 +36,12 @@ from ..split_names import SPLITS
 from ..tokenization import Tokenizer
 from .agreement import on_all_ranks
 from .arguments import Arguments
+from .checkpoints import read_checkpoint, state_in
 from .feeds import CorpusFeed, MixedFeed, Speaker, existing, stand_in
 from .fit import FitLoader, FitSampler, add_callback
 from .means import ExactMeans
-from .options import Options
+from .model_checks import VocabularyCheck
+from .options import GPT2, Options
 from .progress import Progress
 from .signature import RecordsCall, generated_init, overridable
 from .text import Documents
@@ -59,6 +63,8 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
     corpus_splits: ClassVar[tuple[str, ...]] = ("train",)
     # For training and for evaluation.
     _default_chunkings: ClassVar[tuple[Chunking, Chunking]] = Packed(), Packed()
+    # For a model that has no tokenizer of its own. None if the data needs none.
+    _usual_tokenizer: ClassVar[str | None] = GPT2
 
     def __post_init__(self) -> None:
         LightningDataModule.__init__(self)
@@ -69,6 +75,9 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         self._made_feed: CorpusFeed | MixedFeed | None = None
         self._datasets: dict[str, RowDataset] = {}
         self._is_just_prepared = self._is_set_up = False
+        self._models_tokenizer: str | None = None
+        # See `DataState.tokens_of_edition_1`.
+        self._tokens_of_edition_1: frozenset[str] = frozenset()
 
     save_hyperparameters = Arguments.save_hyperparameters
 
@@ -88,6 +97,14 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         # Before Lightning warns that nothing says when the fit ends.
         if trainer and self.stages and trainer.state.fn == "fit" and trainer.max_epochs is None:
             internals.set_limits(trainer, trainer.max_steps, -1)
+        if trainer and self._running:
+            # Transformers' models take seconds to import.
+            from ..forward.vocabulary import own_tokenizer
+
+            if self._named_tokenizer is None and self._usual_tokenizer:
+                self._follow_tokenizer(own_tokenizer(trainer.lightning_module, self.cache_dir))
+            if self._running == "fit":
+                internals.on_checkpoint_chosen(trainer, self._follow_checkpoint)
 
     def make_corpus(self) -> Corpus | None:
         """Where the text is. It is called again at each `prepare_data`."""
@@ -121,7 +138,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     @property
     def train_dataset(self) -> RowDataset:
-        """The training rows, unshuffled."""
+        """The training rows, unshuffled. For a mixture with weights, an epoch of its order."""
         return self._dataset("train")
 
     @property
@@ -143,6 +160,8 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         """
         self._is_set_up = False
         self._feed.refresh(lists_again=True)
+        if self.trainer and self._running:
+            self._check_vocabulary(self.trainer.lightning_module, is_whole=False)
         for split in self._needed(self._running):
             self._feed.dataset(split, self._seed, executor)
         self._is_just_prepared = True
@@ -161,8 +180,12 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             self._is_set_up = True
             internals.hide_warnings_with_no_remedy()
             guard_if_isolated(self.trainer, map(self._dataset, self._needed(stage)), self.seq_len)
+            add_callback(self.trainer, VocabularyCheck).check = self._check_vocabulary
         if self._running == "fit":
             assert self.trainer is not None
+            is_new = all(feed.edition > 1 for feed in self._source_feeds.values())
+            if is_new and self.trainer.enable_validation and "val" in self._feed.splits:
+                self._rows_to_evaluate("val")
             run = self._progress.start_fit(self._course(), self.trainer)
             run.prepare(self._ranks().size, self.batch_size)
 
@@ -183,20 +206,16 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         course = self._course()
         pace_for(course.order, self._ranks().size, self.batch_size)
         if self.skip_steps:
-            warnings.warn(
-                "A loader alone ignores skip_steps. Give the Trainer the DataModule itself, as "
-                "datamodule=, or loop over iter_batches().",
-                stacklevel=2,
+            raise UserError(
+                "A loader alone cannot follow skip_steps. Give the Trainer the DataModule itself, "
+                "as datamodule=, or loop over iter_batches()."
             )
         epochs = EpochSampler(course, self.batch_size, self._ranks, self._progress.epochs)
         return batch_loader(self.train_dataset, epochs, self._workers(), EpochLoader)
 
     def val_dataloader(self) -> Any:
         """Every validation row once across the ranks, in equal numbers of batches."""
-        if self._running == "fit" and "val" not in self._feed.splits:
-            return []
-        if self._running == "fit" and not len(self.val_dataset):
-            warnings.warn(f"{self._no_rows('val')} Training goes on without it.", stacklevel=1)
+        if self._running == "fit" and not ("val" in self._feed.splits and len(self.val_dataset)):
             return []
         return self._eval_loaders(self._rows_to_evaluate("val"))
 
@@ -254,10 +273,9 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         """
         size = self._ranks().size if world_size is None else whole_number("world_size", world_size)
         if self._progress.saved:
-            warnings.warn(
-                "ordered_dataset() starts from the first row, whatever state was loaded. Let the "
-                "loop skip what it has trained on, or loop over iter_batches().",
-                stacklevel=2,
+            raise UserError(
+                "ordered_dataset() starts from the first row, and cannot go on from the state that "
+                "was loaded. Loop over iter_batches(), or drop the state: load_state_dict({})."
             )
         return OrderedDataset(self._course(), self.batch_size, size)
 
@@ -326,9 +344,15 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         checkpoint = internals.checkpoint_being_loaded(self.trainer)
         if checkpoint is None:
             self._progress.load(state_dict)
-        elif self._running == "fit" and (run := self._progress.fit):
-            run.restore(DataState.from_dict(state_dict))
-            run.realign(checkpoint, self._ranks().size, self.batch_size)
+            self._follow_edition(self._progress.saved)
+        elif self.trainer and self._running == "fit" and self._progress.fit:
+            state = DataState.from_dict(state_dict)
+            if self._follow_edition(state):  # the checkpoint could not be read beforehand
+                self.teardown("fit")
+                self.setup("fit")
+                internals.forget_loaders(self.trainer)
+            self._progress.fit.restore(state)
+            self._progress.fit.realign(checkpoint, self._ranks().size, self.batch_size)
 
     def __str__(self) -> str:
         # Lightning's own makes every loader, and so would download the corpus.
@@ -345,12 +369,67 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         return feed.sources if isinstance(feed := self._feed, MixedFeed) else {"": feed}
 
     def _corpus_feed(
-        self, options: Options | None = None, tokenizers: dict[Any, Tokenizer] | None = None
+        self, options: Options | None = None, mixture: "LMDataModule | None" = None
     ) -> CorpusFeed:
-        """A mixture passes its own keywords, and the tokenizers that its sources share."""
-        tokenizers = self._tokenizers if tokenizers is None else tokenizers
-        options = options or self._options()
-        return CorpusFeed(self._corpus, options, self._default_chunkings, tokenizers, self._say)
+        """A mixture passes its own keywords, and itself for what its sources share."""
+        given, owner = options or self._options(), mixture or self
+
+        def feed_of(edition: int, tokenizer: Any) -> CorpusFeed:
+            options = copy(given)
+            if options.tokenizer is None and self._usual_tokenizer and "transform" in self._fields:
+                options.tokenizer = tokenizer or self._usual_tokenizer
+            chunkings, shared = self._default_chunkings, owner._tokenizers
+            return CorpusFeed(self._corpus, options, chunkings, shared, self._say, edition)
+
+        if owner._tokens_of_edition_1:
+            # Only the very tokens of the saved run keep the old defaults.
+            with suppress(UserError):
+                feed = feed_of(1, owner._named_tokenizer)
+                if feed.corpus.store("train").fingerprint in owner._tokens_of_edition_1:
+                    self._say("goes on under the defaults of the version that began this run.")
+                    return feed
+        return feed_of(Settings.edition, owner._named_tokenizer or owner._models_tokenizer)
+
+    @property
+    def _named_tokenizer(self) -> Any:
+        return self.tokenizer
+
+    def _follow_tokenizer(self, name: str | None) -> None:
+        """Take the tokenizer of the model that is to be run, unless one was named."""
+        if name != self._models_tokenizer and self._named_tokenizer is None:
+            self._models_tokenizer, self._made_feed, self._datasets = name, None, {}
+            self._save_argument("tokenizer", name)
+            if name:
+                self._say(f"uses the model's tokenizer, {name}.")
+
+    def _follow_checkpoint(self, path: Any) -> None:
+        """Look at a checkpoint before any text is read, since its state may say how to read it."""
+        self._progress.coming = None
+        if path is not None:
+            with suppress(UserError):
+                checkpoint = read_checkpoint(Path(path).expanduser())
+                self._follow_edition(state := state_in(checkpoint))
+                self._progress.coming = state and (state, checkpoint.get("global_step", 0))
+        elif not (self._progress.saved or (self.trainer and self.trainer.global_step)):
+            self._follow_edition(None)
+
+    def _follow_edition(self, state: DataState | None) -> bool:
+        """Whether the data must be opened again, to be read as that of `state` was."""
+        tokens = state.tokens_of_edition_1 if state else frozenset()
+        if has_changed := tokens != self._tokens_of_edition_1:
+            self._tokens_of_edition_1, self._made_feed, self._datasets = tokens, None, {}
+        return has_changed
+
+    def _check_vocabulary(self, module: LightningModule, is_whole: bool = True) -> None:
+        """Before the module is whole, only a tokenizer that can never fit it is refused."""
+        from ..forward import vocabulary
+
+        feeds = self._source_feeds.values()
+        is_allowed = self.allow_other_tokenizer or any(feed.edition == 1 for feed in feeds)
+        if any(feed.options.tokenizer is not None for feed in feeds):
+            own = None if is_whole or is_allowed else vocabulary.load_own_tokenizer(module)
+            if is_whole or (own and vocabulary.other_meaning(self._tokenizer, own)):
+                vocabulary.check_vocabulary(module, self._tokenizer, is_allowed, self.cache_dir)
 
     def _corpus(self) -> Corpus:
         corpus = self.make_corpus()
@@ -415,30 +494,17 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             dataset.tells_origin = self.with_origin
             for name, rows in dataset.by_source.items():
                 rows.tells_origin, rows.number = self.with_origin, [*self._source_feeds].index(name)
-            if split == "train":
-                dataset.would_lose = " and ".join(self._lost_without_order())
+            dataset.is_training = split == "train"
+            dataset.has_stages = dataset.is_training and bool(self.stages)
         return self._datasets[split]
-
-    def _lost_without_order(self) -> Iterator[str]:
-        if isinstance(self._feed, MixedFeed) and self._feed.weights:
-            yield "the mixture's weights"
-        if self.stages:
-            yield "the stages"
-        if any(
-            getattr(one.training, "random_offset", False) for one in self._source_feeds.values()
-        ):
-            yield "random_offset"
-
-    def _no_rows(self, split: str) -> str:
-        return (
-            f"The {split} split is too short for one row of seq_len={self.seq_len}: "
-            f"{self._dataset(split).summary()}. Hold out more with split=, cut long documents "
-            'with split_by="position", or pass eval_chunking=Packed(keep_tail=True).'
-        )
 
     def _rows_to_evaluate(self, split: str) -> RowDataset:
         if not len(dataset := self._dataset(split)):
-            raise UserError(self._no_rows(split))
+            raise UserError(
+                f"The {split} split is too short for one row of seq_len={self.seq_len}: "
+                f"{dataset.summary()}. Hold out more with split=, cut long documents with "
+                'split_by="position", or pass eval_chunking=Packed(keep_tail=True).'
+            )
         return dataset
 
     def _eval_loaders(self, dataset: RowDataset) -> Any:
@@ -483,7 +549,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         def batches_of(run: BaseRun) -> Iterator[Batch]:
             run.begin(ranks.size, self.batch_size)
             if isinstance(run, StagedRun):
-                run.warn_if_uneven()
+                run.refuse_if_uneven()
             sampler = EndlessSampler(run, self.batch_size, lambda: ranks)
             return iter(batch_loader(self.train_dataset, sampler, self._workers()))
 

@@ -19,7 +19,10 @@ else:
     # A command line checks values against the annotation, and YAML reads 1e9 as a float.
     Count = int | float
 
+GPT2 = "openai-community/gpt2"
 _TEXTS = ("bos_token", "eos_token", "pad_token", "text_column", "separator", "revision")
+_FLAGS = ("shuffle", "add_eos", "drop_targetless_rows", "with_origin", "allow_other_tokenizer")
+_OPTIONAL_FLAGS = ("add_bos", "quoting", "token_weighted")
 _ADDING_KEYS = ("token_weighted", "with_origin")
 _MINIMUMS = {"seq_len": 2, "batch_size": 1, "num_workers": 0, "split_seed": 0}
 _OPTIONAL_MINIMUMS = {
@@ -37,6 +40,8 @@ class Options:
 
     Args:
         tokenizer: A Hub name, a folder, a tokenizer.json, a tokenizer object, "char" or "byte".
+            By default, that of the pretrained model in the Trainer's module, or else GPT-2's.
+        allow_other_tokenizer: Accept one that gives a pretrained model's ids other meanings.
         seq_len: Tokens in a row.
         batch_size: Rows in a training batch, per device.
         eval_batch_size: Rows in any other batch, per device. By default, `batch_size`.
@@ -44,7 +49,8 @@ class Options:
         shuffle: Whether training rows come in a new order each pass.
         chunking: How tokens become rows. By default, `Packed()`.
         eval_chunking: The same for evaluation. By default, `chunking` without its randomness.
-        drop_targetless_rows: Leave out rows with nothing to predict, such as one token alone.
+        drop_targetless_rows: For a run that version 0.1 began: keep the value that it had. In any
+            other, rows with nothing to predict are always left out.
         batch_format: "hf" for a dict that `model(**batch)` takes, or "xy" for inputs and targets.
         add_bos: Whether a document starts with BOS. By default, if the tokenizer adds one.
         add_eos: Whether a document ends with EOS.
@@ -71,18 +77,21 @@ class Options:
             accumulation and its last step.
         max_passes: Refuse stages that go through the text, or a mixture's source, more often.
         token_weighted: Add `num_items_in_batch` to training batches, by which to divide the sum of
-            the losses so that every target of a step counts the same.
+            the losses so that every target of a step counts the same. By default, "hf" batches
+            have it wherever they can differ in their number of targets.
         with_origin: Add each row's `source_index`, into `source_names`, and its `row_index` in
             that source to the batches.
         skip_steps: Pairs (first, stop). Step `first` takes the rows that step `stop` would have.
-        on_data_change: What to do with a checkpoint of other data: "error", or "restart" the data.
+        on_data_change: What to do with a checkpoint of other data: "error", or "restart" the data
+            in a new shuffle.
         num_workers: Loader processes. Reading a batch is faster than sending it through a pipe.
         storage_options: Credentials and settings for URLs, where the environment's will not do.
             They are never saved.
         cache_dir: By default, $LM_DATAMODULES_CACHE, or else the user's cache folder.
     """
 
-    tokenizer: TokenizerLike = "openai-community/gpt2"
+    tokenizer: TokenizerLike | None = None
+    allow_other_tokenizer: bool = False
     seq_len: int = 1024
     batch_size: int = 8
     eval_batch_size: int | None = None
@@ -108,7 +117,7 @@ class Options:
     max_eval_samples: Count | None = None
     stages: Sequence[Stage] | None = None
     max_passes: float | None = None
-    token_weighted: bool = False
+    token_weighted: bool | None = None
     with_origin: bool = False
     skip_steps: Sequence[tuple[int, int]] = ()
     on_data_change: Literal["error", "restart"] = "error"
@@ -121,10 +130,8 @@ class Options:
         for name, minimum in (_MINIMUMS | _OPTIONAL_MINIMUMS).items():
             if values[name] is not None or name in _MINIMUMS:
                 values[name] = whole_number(name, values[name], minimum)
-        check_flags(self, "shuffle", "add_eos", "drop_targetless_rows", *_ADDING_KEYS)
-        check_flags(
-            self, *(name for name in ("add_bos", "quoting") if values.get(name) is not None)
-        )
+        check_flags(self, *_FLAGS)
+        check_flags(self, *(name for name in _OPTIONAL_FLAGS if values.get(name) is not None))
         for name in _TEXTS:
             if not isinstance(values.get(name), str | None):
                 raise UserError(f"{name}={values[name]!r} is not valid. Pass a string.")

@@ -1,6 +1,5 @@
 """Where training stands in the data, under a Trainer or in a loop without one."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from lightning import Trainer
 
 from .. import lightning_internals as internals
+from ..errors import UserError
 from ..loading.batches import Batch
 from ..loading.epochs import Epochs
 from ..loading.precedence import Precedence, Ticket
@@ -16,9 +16,9 @@ from ..loading.staged_run import StagedRun
 from ..loading.state import DataState
 from .fetching_fit import FetchingFit
 from .fit import FitRun, add_callback
+from .model_checks import TokenWeighting
 from .reports import DataReport
 from .staged_fit import StagedFit
-from .weight_check import WeightCheck
 
 BatchesOf = Callable[[BaseRun], Iterator[Batch]]
 
@@ -30,6 +30,8 @@ class Progress:
         self.loop: BaseRun | None = None
         # Loaded by hand, for the next run to go on from.
         self.saved: DataState | None = None
+        # That of the checkpoint which the fit is about to load, and its Trainer's step.
+        self.coming: tuple[DataState, int] | None = None
         # What `fit` began from.
         self._before_fit: DataState | None = None
         # Whether an option has changed since `loop` began.
@@ -40,10 +42,9 @@ class Progress:
     def state(self) -> DataState | None:
         run = self.fit or self.loop or self.epochs.run
         if self.epochs.is_bypassed and not (self.fit or self.loop):
-            warnings.warn(
+            raise UserError(
                 "A loader that Accelerate has rebuilt does not move this state. Loop over "
-                "iter_batches(), or resume with set_epoch() and skip_first_batches() and no state.",
-                stacklevel=1,
+                "iter_batches(), or resume with set_epoch() and skip_first_batches() and no state."
             )
         return self._unspent() or (run.state() if run else self.saved)
 
@@ -62,25 +63,17 @@ class Progress:
 
     def going_on(self, course: Course) -> BaseRun:
         """A run from where training stands, which moves nothing."""
-        return self._from_here()(course)
-
-    def _from_here(self) -> Callable[[Course], BaseRun]:
-        earlier, is_own = self.saved, self.loop is not None
+        earlier = self.saved
         if self.loop is not None:
-            earlier = self.loop.state()
+            earlier, course = self.loop.state(), replace(course, may_restart=True)
         elif unspent := self._unspent():
             earlier = unspent
         elif self.fit is not None and self.fit.step:
             earlier = self.fit.state()
-
-        def run_of(course: Course) -> BaseRun:
-            course = replace(course, may_restart=True) if is_own else course
-            run = StagedRun(course) if course.stages else Run(course)
-            if earlier:
-                run.restore(earlier)
-            return run
-
-        return run_of
+        run = StagedRun(course) if course.stages else Run(course)
+        if earlier:
+            run.restore(earlier)
+        return run
 
     def start_fit(self, course: Course, trainer: Trainer) -> FitRun | StagedFit:
         """It goes on from a state loaded by hand, or from an earlier fit of the same Trainer."""
@@ -97,38 +90,30 @@ class Progress:
         run = StagedFit(trainer, course) if course.stages else plain(trainer, course)
         if earlier:
             run.restore(earlier)
-        self.fit, self.loop, self.saved = run, None, None
+        if isinstance(run, StagedFit) and self.coming:
+            run.expect(*self.coming)
+        self.fit, self.loop, self.saved, self.coming = run, None, None, None
         report.run, self._before_fit = run, earlier
-        if course.is_weighted:
-            add_callback(trainer, WeightCheck)
+        if course.stages or run.is_weighted:
+            add_callback(trainer, TokenWeighting)
         return run
 
     def follow(
         self, course: Callable[[], Course], batches_of: BatchesOf, peek: bool, fetch_ahead: bool
     ) -> Iterator[tuple[Batch, bool]]:
-        """Each training batch, and whether it ends a step. Only the oldest iterator is counted."""
-        ticket = None if peek else self._loops.join()
-        is_first = ticket is not None and self._loops.is_oldest(ticket)
-        from_here = self.going_on if is_first else self._from_here()
-
-        def batches(ticket: Ticket | None) -> Iterator[tuple[Batch, bool]]:
-            if ticket is not None and self._loops.is_oldest(ticket):
-                yield from self._lead(course, batches_of, fetch_ahead)
-                return
-            if ticket is not None:
-                warnings.warn(
-                    "An earlier iterator over the training batches is still alive, and the state "
-                    "follows that one. Pass peek=True to this one, or delete the other first.",
-                    stacklevel=1,
-                )
-            ticket = None
-            yield from _counted(from_here(course()), batches_of, fetch_ahead)
-
-        return batches(ticket)
+        """Each training batch, and whether it ends a step. Only one iterator may be counted."""
+        if peek:
+            return _counted(self.going_on(course()), batches_of, fetch_ahead)
+        return self._lead(self._loops.join(), course, batches_of, fetch_ahead)
 
     def _lead(
-        self, course: Callable[[], Course], batches_of: BatchesOf, fetch_ahead: bool
+        self, ticket: Ticket, course: Callable[[], Course], batches_of: BatchesOf, fetch_ahead: bool
     ) -> Iterator[tuple[Batch, bool]]:
+        if not self._loops.is_oldest(ticket):
+            raise UserError(
+                "An earlier iterator over the training batches is still alive, and the state "
+                "follows that one. Pass peek=True to this one, or delete the other first."
+            )
         while True:
             if self.loop is None or self.is_stale:
                 self.loop, self.saved, self.is_stale = self.going_on(course()), None, False

@@ -30,12 +30,12 @@ class DataReport(Callback):
     on_exception = teardown
 
     def _values(self, run: BaseRun) -> dict[str, torch.Tensor]:
-        state, seq_len = run.state(), run.course.dataset.layout.seq_len
+        state = run.state()
         values: dict[str, float] = {"data/tokens_seen": state.tokens_seen}
         if state.staged and state.staged.legs:
             values["data/stage"] = state.staged.legs[-1].stage
-        for name, (rows, passes) in run.order.taken(state.cursor.position).items():
-            values |= {f"data/{name}/tokens": rows * seq_len} if name else {}
+        for name, (tokens, passes) in run.order.counts(state.cursor.position).items():
+            values |= {f"data/{name}/tokens": tokens} if name else {}
             values[f"data/{name}/passes" if name else "data/passes"] = passes
         # Single precision would round a count of tokens.
         return {key: torch.tensor(value, dtype=torch.float64) for key, value in values.items()}

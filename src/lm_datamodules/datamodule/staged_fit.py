@@ -1,8 +1,6 @@
 """Running stages under a Trainer. Each is an epoch, with an accumulation of its own."""
 
-import logging
 import sys
-import warnings
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -10,12 +8,11 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from .. import lightning_internals as internals
 from ..errors import UserError
-from ..loading.ranks import tell
 from ..loading.run import Course
 from ..loading.schedule import leg_at
 from ..loading.staged_run import StagedRun
 from ..loading.state import DataState
-from .fit import NO_STATE, StateFinder, add_callback, is_before_first_step
+from .fit import StateFinder, add_callback, is_before_first_step, refuse_without_state
 
 
 class StagedFit(StagedRun):
@@ -35,6 +32,7 @@ class StagedFit(StagedRun):
         self._batches = 0
         self._resumes_mid_epoch = False
         self._has_history = bool(trainer.global_step)
+        self._awaits_checkpoint = False
 
     @property
     def step(self) -> int:
@@ -45,12 +43,17 @@ class StagedFit(StagedRun):
 
     @property
     def _is_loading(self) -> bool:
-        return internals.checkpoint_being_loaded(self.trainer) is not None
+        return self._awaits_checkpoint or bool(internals.checkpoint_being_loaded(self.trainer))
+
+    def expect(self, state: DataState, global_step: int) -> None:
+        """Plan from a checkpoint now, as a strategy may make the optimizers before it loads one."""
+        self.restore(state)
+        self._ahead, self._awaits_checkpoint = state.cursor.step - global_step, True
 
     def restore(self, state: DataState) -> None:
         checkpoint = internals.checkpoint_being_loaded(self.trainer) or {}
         self._ahead = state.cursor.step - checkpoint.get("global_step", self.trainer.global_step)
-        self._has_history = True
+        self._has_history, self._awaits_checkpoint = True, False
         super().restore(state)
 
     def prepare(self, ranks: int, batch_size: int) -> None:
@@ -84,11 +87,10 @@ class StagedFit(StagedRun):
         planned = self.trainer.max_steps
         self.prepare(ranks, batch_size)
         if self.trainer.lr_scheduler_configs and planned != self.trainer.max_steps:
-            warnings.warn(
+            raise UserError(
                 f"The optimizers were made for {planned:,} steps before this strategy loaded the "
-                f"checkpoint, with which there are {self.trainer.max_steps:,}. Give the schedule "
-                "that number.",
-                stacklevel=1,
+                f"checkpoint, with which there are {self.trainer.max_steps:,}. Give the first stage "
+                "its tokens_per_step, or resume on as many devices as before."
             )
         if (
             "loops" in checkpoint
@@ -114,7 +116,7 @@ class StagedFit(StagedRun):
         """Plan the stage that is about to start, and return its length in Lightning's count."""
         trainer = self.trainer
         if trainer.global_step and not self._has_history:
-            tell(NO_STATE, logging.WARNING)
+            refuse_without_state(trainer, self.course)
             self._ahead = -trainer.global_step
             self._set_limits()
         self._has_history, self._batches = True, 0
@@ -136,13 +138,7 @@ class StagedFit(StagedRun):
     def on_start(self) -> None:
         module = self.trainer.lightning_module
         if not hasattr(module, "_counts_only_targets"):
-            self.warn_if_uneven()
-        if not self._is_automatic and any(leg.accumulation > 1 for leg in self.legs):
-            warnings.warn(
-                f"{type(module).__name__} optimizes by hand, so it must step after every "
-                "trainer.accumulate_grad_batches batches, which the stages set.",
-                stacklevel=1,
-            )
+            self.refuse_if_uneven()
 
     def on_load(self, checkpoint: dict[str, Any]) -> None:
         """With no data state, all the stages lie ahead, however far the Trainer has got."""
@@ -161,6 +157,12 @@ class StagedFit(StagedRun):
         if has_stepped := self._batches == self.trainer.accumulate_grad_batches:
             self._batches, self.steps_taken = 0, self.steps_taken + 1
         if not self._is_automatic:
+            if not has_stepped and self._ahead != self.steps_taken - trainer.global_step:
+                raise UserError(
+                    f"{type(trainer.lightning_module).__name__} optimizes by hand, and stepped in "
+                    "the middle of one of the stages' steps. Step after every "
+                    "trainer.accumulate_grad_batches batches, which the stages set."
+                )
             # A step may move the Trainer's count by any number.
             self._ahead = self.steps_taken - self.trainer.global_step
             self._set_limits()

@@ -14,12 +14,12 @@ from .options import Options
 DEFAULT_EVAL_TOKENS = 10_000_000
 
 
-def settings_of(options: Options, needs_bos: bool) -> Settings:
+def settings_of(options: Options, needs_bos: bool, edition: int) -> Settings:
     values: dict[str, Any] = vars(options) | {
         "held_out_tokens": DEFAULT_EVAL_TOKENS,
         "longest_record": options.seq_len + (options.batch_format == "xy"),
         "needs_bos": needs_bos,
-        "edition": vars(options).get("edition", Settings.edition),
+        "edition": edition,
         "transform_key": vars(options).get("transform_key", options.cache_key),
     }
     return Settings(**{field.name: values[field.name] for field in fields(Settings)})

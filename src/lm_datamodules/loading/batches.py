@@ -1,7 +1,6 @@
 """The two batch formats. No two tensors of a batch share memory."""
 
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakSet
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..errors import UserError
 from .token_rows import TokenRows
 
 Batch: TypeAlias = dict[str, Any] | tuple[torch.Tensor, ...]
@@ -26,7 +26,7 @@ def hf_batch(rows: TokenRows) -> Batch:
     if rows.positions is not None:
         # Transformers isolates documents only without an attention mask and without a cache.
         batch |= {"position_ids": torch.from_numpy(rows.positions), "use_cache": False}
-        return warn_of_flash(batch)
+        return refuse_flash_leak(batch)
     mask = np.empty_like(rows.tokens)
     mask[:] = 1 if rows.is_real is None else rows.is_real
     batch["attention_mask"] = torch.from_numpy(mask)
@@ -38,7 +38,7 @@ def xy_batch(rows: TokenRows) -> Batch:
     arrays = [rows.tokens[:, :-1].copy(), _labels(rows.tokens[:, 1:], is_target)]
     if rows.positions is not None:
         arrays.append(rows.positions[:, :-1].copy())
-    return warn_of_flash(tuple(map(torch.from_numpy, arrays)))
+    return refuse_flash_leak(tuple(map(torch.from_numpy, arrays)))
 
 
 FORMATS: dict[str, Callable[[TokenRows], Batch]] = {"hf": hf_batch, "xy": xy_batch}
@@ -56,10 +56,10 @@ def collate(rows: Sequence[Any], pad: int) -> Batch:
     """Rows of either format as a batch, padded as our own loaders pad."""
     if not isinstance(rows[0], Mapping):
         columns = zip(*rows, strict=True)
-        return warn_of_flash(tuple(map(_stacked, columns, (pad, IGNORED, None))))
+        return refuse_flash_leak(tuple(map(_stacked, columns, (pad, IGNORED, None))))
     fills = {"input_ids": pad, "labels": IGNORED, "position_ids": None}
     batch = {key: _stacked([row[key] for row in rows], fills.get(key, 0)) for key in rows[0]}
-    return warn_of_flash({"use_cache": False, **batch} if "position_ids" in batch else batch)
+    return refuse_flash_leak({"use_cache": False, **batch} if "position_ids" in batch else batch)
 
 
 def _stacked(rows: Sequence[torch.Tensor], fill: int | None) -> torch.Tensor:
@@ -84,18 +84,17 @@ def positions_of(batch: object) -> torch.Tensor | None:
     return found if isinstance(found, torch.Tensor) else None
 
 
-def warn_of_flash(batch: Batch) -> Batch:
-    """`batch`, with a warning if a model that we were never shown seems about to let it leak."""
+def refuse_flash_leak(batch: Batch) -> Batch:
+    """`batch`, unless a model that we were never shown is about to let its documents leak."""
     # Transformers loads the kernels when a model that uses them is made.
     flash = sys.modules.get("transformers.modeling_flash_attention_utils")
     if getattr(flash, "_loaded_implementation", None) and not flash_guards:
         positions = positions_of(batch)
         if positions is not None and len(positions) > 1:
-            warnings.warn(
+            raise UserError(
                 "With FlashAttention, documents leak into each other in a batch of several rows. "
                 "Call lm_datamodules.keep_documents_apart(model) first, or give the Trainer "
-                "the DataModule itself.",
-                stacklevel=1,
+                "the DataModule itself."
             )
     return batch
 

@@ -1,10 +1,11 @@
 """Map-style datasets of rows."""
 
 import operator
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from ..chunking import BestFit, Chunking, Layout, PerDocument, Spans
+from ..chunking.plans import Plan
 from ..errors import UserError
 from ..reporting import counted
 from ..store import TokenStore
@@ -24,10 +26,6 @@ from .dealing import FILLER, Cut, Request, Whole
 from .permutation import permute
 from .token_rows import TokenRows, cut_rows, read_rows
 
-_NO_TARGET = (
-    "A batch has no token to predict, so its mean loss is NaN. Pass drop_targetless_rows=True to "
-    "leave such rows out."
-)
 _CHECKED_AT_ONCE = 1024
 
 
@@ -45,9 +43,11 @@ class RowDataset(Dataset[Batch], ABC):
     is_plain: bool
     # Whether a batch tells where its rows came from.
     tells_origin: bool = False
-    # What another loader would miss by drawing these rows itself.
-    would_lose: str = ""
-    _epoch: int | None = None
+    # Whether these are training rows, which differ from epoch to epoch, and are taken in stages.
+    is_training: bool = False
+    has_stages: bool = False
+    _epoch: int = 0
+    _is_epoch_new = False
 
     @property
     @abstractmethod
@@ -86,7 +86,7 @@ class RowDataset(Dataset[Batch], ABC):
     def __getitem__(self, index: int | NDArray[np.int64] | Request) -> Batch:
         if isinstance(index, Request) or (isinstance(index, np.ndarray) and index.ndim):
             return self.as_batch(self.rows_at(index))
-        draws = np.array([range(len(self))[operator.index(index)]], np.int64)
+        draws = self.draws_at([range(len(self))[operator.index(index)]])
         return rows_of(FORMATS[self.batch_format](self.read(draws)))[0]
 
     def __getitems__(self, indexes: Sequence[Any]) -> Any:
@@ -99,21 +99,24 @@ class RowDataset(Dataset[Batch], ABC):
                     "iter_batches(rank=, world_size=) with the data-parallel ranks."
                 )
             return self[first.asked]
-        if self.would_lose:
-            warnings.warn(
-                f"train_dataset is only the rows end to end, so a loader of its own ignores "
-                f"{self.would_lose}. Hand over ordered_dataset() instead.",
-                stacklevel=1,
+        if self.has_stages:
+            raise UserError(
+                "A loader over train_dataset cannot follow stages. Hand over ordered_dataset()."
             )
         return [self[index] for index in indexes]
 
     def set_epoch(self, epoch: int) -> None:
-        """Accelerate tells only the dataset, once it has wrapped our sampler twice for a resume."""
-        self._epoch = epoch
+        """Choose the epoch whose training rows the indexes stand for. Accelerate does so itself."""
+        self._epoch, self._is_epoch_new = epoch, True
 
     def take_epoch(self) -> int | None:
-        epoch, self._epoch = self._epoch, None
-        return epoch
+        """Accelerate tells only the dataset, once it has wrapped our sampler twice for a resume."""
+        is_new, self._is_epoch_new = self._is_epoch_new, False
+        return self._epoch if is_new else None
+
+    def draws_at(self, indexes: Sequence[int]) -> NDArray[np.int64]:
+        """What these indexes of the dataset stand for."""
+        return np.array(indexes, np.int64) + self.is_training * self._epoch * len(self)
 
     def rows_at(
         self, asked: NDArray[np.int64] | Request, tokens: NDArray[np.int64] | None = None
@@ -126,8 +129,6 @@ class RowDataset(Dataset[Batch], ABC):
             rows = cut_rows(rows, cut, self.layout)
         if is_filler:
             rows.is_target = np.zeros(rows.tokens.shape, bool)
-        elif items is None and rows.lacks_targets():
-            warnings.warn(_NO_TARGET, stacklevel=1)
         if items is not None:
             rows.extras = {"num_items_in_batch": items}
         if self.tells_origin:
@@ -155,17 +156,19 @@ class RowDataset(Dataset[Batch], ABC):
             rows.tokens[:, 1:].size if rows.is_target is None else int(rows.is_target[:, 1:].sum())
         )
 
-    def padding_in(self, asked: Request) -> int:
+    def padding_in(self, asked: Request) -> list[int]:
+        """The padding in these rows, by the number of their source."""
         cut = asked.cut or Cut(self.layout.seq_len, 0, len(asked.draws))
         numbers, starts, room = cut.places(self.layout.seq_len)
-        return int((room - (self.lengths(asked.draws)[numbers] - starts).clip(0, room)).sum())
+        padding = room - (self.lengths(asked.draws)[numbers] - starts).clip(0, room)
+        return [*map(int, np.bincount(self.origins(asked.draws)[0][numbers], padding))]
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))
 
     def batch(self, indexes: Sequence[int]) -> Batch:
         """These rows as one batch."""
-        return self[np.array(indexes, np.int64)]
+        return self[self.draws_at(indexes)]
 
 
 @dataclass(eq=False)
@@ -177,7 +180,7 @@ class ChunkedDataset(RowDataset):
     layout: Layout
     batch_format: str
     max_rows: int | None = None
-    drops_targetless: bool = False
+    drops_targetless: bool = True
     # Whether its documents are conversations, each of which has a target.
     is_chat: bool = False
     # Its place among a mixture's sources.
@@ -189,10 +192,8 @@ class ChunkedDataset(RowDataset):
         self.pads, self.is_ragged = self.rows.padded != 0, self.rows.is_ragged
         self.is_plain = not (self.pads or self.rows.isolates or self.store.has_loss_mask)
         targetless = self._find_targetless()
-        self._targetless = len(targetless)
         # For each row that is left out, how many of those kept come before it.
-        left_out = targetless if self.drops_targetless else targetless[:0]
-        self._gaps = left_out - np.arange(len(left_out))
+        self._gaps = targetless - np.arange(len(targetless))
         self._kept = self.rows.count - len(self._gaps)
         self._sample = None
         if self.max_rows is not None and self.max_rows < self._kept:
@@ -201,6 +202,27 @@ class ChunkedDataset(RowDataset):
 
     def __len__(self) -> int:
         return self._kept if self._sample is None else len(self._sample)
+
+    @property
+    def holds_records(self) -> bool:
+        """Whether a row's loss mask marks answers to questions in that row."""
+        keeps_documents = type(self.chunking) in (PerDocument, BestFit)
+        return self.is_chat or (self.store.has_loss_mask and keeps_documents)
+
+    @property
+    def fill(self) -> Fraction:
+        """The share of its rows that is tokens, and not padding."""
+        if not (len(self) and (self.rows.padded or self.is_ragged)):
+            return Fraction(1)
+        tokens = len(self.store) - self.rows.dropped
+        tokens += self.rows.count * (self.rows.first_token is not None)
+        tokens -= sum(self.rows.spans(self._gaps + np.arange(len(self._gaps))).lengths)
+        return min(Fraction(1), Fraction(tokens, self._kept * self.layout.width))
+
+    def targets_per_row(self) -> float:
+        """The mean over a sample of the rows."""
+        sample = np.arange(0, len(self), len(self) // _CHECKED_AT_ONCE + 1)
+        return self.targets_in(Request(sample)) / len(sample) if len(sample) else 0
 
     def spans(self, draws: NDArray[np.int64]) -> Spans:
         draws = draws if self._sample is None else self._sample[draws]
@@ -245,14 +267,16 @@ class ChunkedDataset(RowDataset):
             "seq_len": self.layout.seq_len,
             "batch_format": self.batch_format,
             "chunking": self.chunking.description(),
-        } | ({"drop_targetless_rows": True} if len(self._gaps) else {})
+            **({"drop_targetless_rows": True} if len(self._gaps) else {}),
+            **({"edition": 1} if self.layout.edition == 1 else {}),
+        }
 
     def summary(self) -> str:
         store, rows = self.store, self.rows
         noun = "conversation" if self.is_chat else "document"
         counts = [] if store.documents is None else [counted(store.documents, noun)]
         counts += [counted(len(store), "token"), counted(len(self), "row")]
-        padded = "padded per batch" if rows.padded is None else f"{rows.padded:,} padded"
+        padded = "padded as needed" if rows.padded is None else f"{rows.padded:,} padded"
         notes = [f"{counted(rows.dropped, 'token')} dropped, {padded}"]
         if self.is_chat and TRAINED in store.notes and len(store):
             notes.insert(0, f"{store.notes[TRAINED] / len(store):.1%} of the tokens trained")
@@ -263,21 +287,30 @@ class ChunkedDataset(RowDataset):
             notes.append(f"{counted(store.skipped, 'empty row')} skipped")
         if store.filtered:
             notes.append(f"{counted(store.filtered, 'record')} dropped by transform")
-        if self._targetless:
-            fate = "left out" if self.drops_targetless else "kept (see drop_targetless_rows=)"
-            notes.append(f"{counted(self._targetless, 'row')} with no target {fate}")
+        if len(self._gaps):
+            notes.append(f"{counted(len(self._gaps), 'row')} with no target left out")
         if self._sample is not None:
             notes.append(f"a sample of the {self._kept:,} rows")
         return f"{', '.join(counts)} ({'; '.join(notes)})"
 
     def _find_targetless(self) -> NDArray[np.int64]:
-        """A mask may leave any row without a target, but reading it all is done only on request."""
-        reads_all = self.drops_targetless and self.store.has_loss_mask and not self._keeps_chats()
-        doubtful = np.arange(self.rows.count) if reads_all else self.rows.doubtful()
-        found = [doubtful[:0]]
-        for start in range(0, len(doubtful), _CHECKED_AT_ONCE):
-            some = doubtful[start : start + _CHECKED_AT_ONCE]
-            found.append(some[~self._have_targets(some, are_neighbours=reads_all)])
+        """A mask may leave any row without a target. Reading it all takes long, so that is kept."""
+        if not self.drops_targetless:
+            return np.empty(0, np.int64)
+        if not self.store.has_loss_mask or self._keeps_chats():
+            return self._targetless_among(self.rows.doubtful())
+        scan = partial(self._targetless_among, range(self.rows.count), True)
+        if not self.store.has_documents:
+            return scan()
+        seed = self.layout.seed if getattr(self.chunking, "random_offset", False) else None
+        name = f"no target: {self.chunking.description()}, {self.batch_format}, {seed}"
+        return np.array(Plan(name, self.store, self.layout, lambda *_: scan()).values)
+
+    def _targetless_among(self, rows: Any, are_neighbours: bool = False) -> NDArray[np.int64]:
+        found = [np.empty(0, np.int64)]
+        for start in range(0, len(rows), _CHECKED_AT_ONCE):
+            some = np.asarray(rows[start : start + _CHECKED_AT_ONCE])
+            found.append(some[~self._have_targets(some, are_neighbours)])
         return np.concatenate(found)
 
     def _keeps_chats(self) -> bool:

@@ -1,6 +1,5 @@
 """Where the training loaders stand when no Trainer counts their steps."""
 
-import warnings
 from copy import deepcopy
 from dataclasses import replace
 
@@ -31,21 +30,13 @@ class Epochs:
         """A run at the start of this epoch or, if the saved state lies in it, at that state."""
         if self.run and self._offset is not None:
             unfinished = self.run.timeline.cursor(self.run.step).epoch
-            is_left = unfinished == self.number + self._offset - 1
-            if is_left and self.saved and self.saved.cursor.epoch == unfinished:
-                # Lightning's restored counters have cut the resumed epoch short.
+            if unfinished == self.number + self._offset - 1:
+                # The loop cut the last epoch short, so this one takes up where that stopped.
                 self.saved, self._offset = self.run.state(), None
-            elif is_left:
-                warnings.warn(
-                    "The last epoch was left unfinished, as by limit_train_batches, so this loader "
-                    "skips the rest of its rows, and a resume will not be exact. Give the Trainer "
-                    "the DataModule itself, or loop over iter_batches().",
-                    stacklevel=1,
-                )
         if self._offset is None:
             self._offset = self.saved.cursor.epoch - self.number if self.saved else 0
         epoch = max(0, self.number + self._offset)
-        run = Run(replace(course, order=deepcopy(course.order), skips=()))
+        run = Run(replace(course, order=deepcopy(course.order)))
         if self.saved and self.saved.cursor.epoch <= epoch:
             run.restore(self.saved)
         run.begin(ranks, batch_size)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ..hashing import key_of, scramble
 from .interleaving import _Node
 from .mixture_order import MixtureOrder
-from .order import Order, PassOrder
+from .order import Order
 from .permutation import _ROUNDS, _SORTED_UP_TO, permute
 
 
@@ -33,8 +33,7 @@ def unpermute(items: NDArray[np.int64], size: int, *key: int | str) -> NDArray[n
 
 def turns_of(order: Order, source: str, pass_: int, rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """How many rows the source has given before each of these, in this pass of its own."""
-    own = order._sources[source] if isinstance(order, MixtureOrder) else order
-    assert isinstance(own, PassOrder)
+    own = order.sources[source]
     if own.shuffle:
         rows = unpermute(rows, own.pass_rows, *own.key, pass_)
     return pass_ * own.pass_rows + rows

@@ -1,6 +1,5 @@
 """DataLoaders that fetch a whole batch with one call to the dataset."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -8,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from ..errors import UserError
 from ..storage import ReadAhead
-from .batches import Batch, warn_of_flash
+from .batches import Batch, refuse_flash_leak
 from .blocks import read_in_blocks
 from .dataset import RowDataset
 from .samplers import EpochSampler, PredictBatches, PredictSampler, RankSampler, WholeBatches
@@ -58,7 +58,7 @@ class BatchLoader(DataLoader[Batch]):
         dataset: Any = self.dataset
         if self.num_workers and not dataset.is_remote:
             # A spawned worker knows nothing of the model.
-            yield from map(warn_of_flash, super().__iter__())
+            yield from map(refuse_flash_leak, super().__iter__())
             return
         draws = iter(self.sampler)
         # A sampler moves on to its next epoch when it runs out, so that waits for the last batch.
@@ -98,13 +98,13 @@ class EpochLoader(BatchLoader):
         if self.sampler.epochs.saved:  # a DataModule has passed its state on
             return
         saved = DataState.from_dict(state_dict) if state_dict else None
-        self.sampler.epochs.resume_from(saved)
         if saved is None or saved.cursor.epoch_rows:
-            warnings.warn(
-                "A bare loader cannot see the optimizer's steps, so this resume may not be exact. "
-                "Give the Trainer the DataModule itself, as datamodule=.",
-                stacklevel=1,
+            raise UserError(
+                "A loader alone cannot see the optimizer's steps, so it cannot resume inside an "
+                "epoch. Give the Trainer the DataModule itself, as datamodule=, with the same "
+                "ckpt_path=. In a loop of your own, save and load the DataModule's state."
             )
+        self.sampler.epochs.resume_from(saved)
 
 
 def batch_loader(

@@ -1,6 +1,6 @@
-"""Several datasets' rows, numbered end to end."""
+"""Several datasets' rows as one dataset."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,17 @@ from numpy.typing import NDArray
 from ..reporting import counted
 from ..store.token_store import Stored
 from .dataset import ChunkedDataset, RowDataset
+from .order import Order
 from .token_rows import TokenRows
 
 
 class MixtureDataset(RowDataset):
-    def __init__(self, sources: dict[str, ChunkedDataset], notes: dict[str, str]) -> None:
-        self.sources = sources
+    """A draw numbers the sources' rows end to end. An index is a place in `order`, if given."""
+
+    def __init__(
+        self, sources: dict[str, ChunkedDataset], notes: dict[str, str], order: Order | None = None
+    ) -> None:
+        self.sources, self._order = sources, order
         self._notes = notes
         self._datasets = list(sources.values())
         self._bounds = np.cumsum([0, *map(len, self._datasets)])
@@ -28,11 +33,15 @@ class MixtureDataset(RowDataset):
         self._isolates = any(dataset.rows.isolates for dataset in self._datasets)
 
     def __len__(self) -> int:
-        return int(self._bounds[-1])
+        return self._order.epoch_rows if self._order else int(self._bounds[-1])
+
+    def draws_at(self, indexes: Sequence[int]) -> NDArray[np.int64]:
+        positions = super().draws_at(indexes)
+        return self._order.draws(positions) if self._order else positions
 
     def locate(self, draws: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The number of each draw's source, and the draw as that source knows it."""
-        passes, rows = np.divmod(draws, len(self))
+        passes, rows = np.divmod(draws, self._bounds[-1])
         numbers = self._bounds.searchsorted(rows, "right") - 1
         firsts = self._bounds[numbers]
         return numbers, passes * (self._bounds[numbers + 1] - firsts) + rows - firsts

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from .interleaving import Interleaving
-from .order import Order, PassOrder, differences
+from .order import Order, PassOrder
 from .ranks import tell
+
+# Shares of rows are rounded to so many parts if need be, which keeps interleaving in 64 bits.
+_FINEST_SHARE = 2**30
 
 
 @dataclass(frozen=True)
@@ -41,16 +45,26 @@ class MixtureOrder(Order):
     pass_rows = 2**62
 
     def __init__(
-        self, sources: dict[str, PassOrder], weights: dict[str, Fraction], epoch_rows: int
+        self,
+        sources: dict[str, PassOrder],
+        weights: dict[str, Fraction],
+        fills: dict[str, Fraction],
+        epoch_rows: int,
     ) -> None:
+        """`weights` are shares of the tokens, and `fills` how much of each source's rows they are."""
         self.epoch_rows = epoch_rows
-        self._sources = sources
+        self._sources, self._fills = sources, fills
         *firsts, self._all_rows = accumulate((o.pass_rows for o in sources.values()), initial=0)
         self._first_rows = dict(zip(sources, firsts, strict=True))
-        self._usual = self._weights = {name: str(share) for name, share in weights.items() if share}
+        self._usual = {name: str(share) for name, share in weights.items() if share}
+        self._weights = self._of_rows(self._usual)
         self._phases = [_Phase(0, self._weights, {})]
         # Sources that earlier phases had. One that comes back goes on from its count.
         self._retired: dict[str, Any] = {}
+
+    @property
+    def sources(self) -> dict[str, PassOrder]:
+        return self._sources
 
     def draws(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         draws = np.empty_like(positions)
@@ -81,18 +95,17 @@ class MixtureOrder(Order):
     def shares(self, weights: Any) -> dict[str, str]:
         if (exact := checked_weights(weights, list(self._sources))) is None:
             return self._usual
-        total = sum(exact.values())
-        return {name: str(weight / total) for name, weight in exact.items() if weight}
+        return {name: str(share) for name, share in normalized(exact).items() if share}
 
     def expect(self, shares: dict[str, str] | None) -> None:
-        self._weights = shares or self._usual
+        self._weights = self._of_rows(shares or self._usual)
 
     def reweigh(self, changes: list[tuple[int, dict[str, str] | None]]) -> None:
         if changes:
             self._phases = [phase for phase in self._phases if phase.position <= changes[0][0]]
         for position, shares in changes:
             last = self._phases[-1]
-            if shares and shares != last.weights:
+            if shares and (shares := self._of_rows(shares)) != last.weights:
                 counts = last.counts_at(position)
                 self._phases = [phase for phase in self._phases if phase.position < position]
                 self._phases.append(_Phase(position, shares, counts))
@@ -114,23 +127,23 @@ class MixtureOrder(Order):
         theirs = saved["sources"]
         formerly = self._former_names(theirs)
         if not formerly:
+            for source in self._sources.values():
+                source.restarts = 1 + max(one.get("restarts", 0) for one in theirs.values())
             return ["its sources (none is the same)"]
+        earlier = [_Phase(**phase) for phase in saved["phases"] if phase["position"] < position]
+        counts = earlier[-1].counts_at(position) if earlier else {}
         changes = {
             name: found
             for name, former in formerly.items()
-            if (found := differences(theirs[former], self._sources[name].describe()))
+            if (found := self._sources[name].take_over(theirs[former], counts.get(former, 0)))
         }
         problems = [f'{one} of source "{name}"' for name in changes for one in changes[name]]
         if changes and not may_restart:
             return problems
-        for name, former in formerly.items():
-            self._sources[name].salt = theirs[former].get("salt")
         if changes:
             tell(f"The checkpoint differs in {' and '.join(problems)}, which starts afresh.")
         gone = theirs.keys() - self._sources.keys() - set(formerly.values())
         self._retired = {name: theirs[name] for name in sorted(gone)}
-        earlier = [_Phase(**phase) for phase in saved["phases"] if phase["position"] < position]
-        counts = earlier[-1].counts_at(position) if earlier else {}
         counts = {name: counts.get(name, 0) for name in gone} | {
             name: counts.get(former, 0) for name, former in formerly.items() if name not in changes
         }
@@ -141,13 +154,14 @@ class MixtureOrder(Order):
         if not self._phases or self._phases[-1].weights != self._weights or is_renamed:
             counts = {name: count for name, count in sorted(counts.items()) if count}
             self._phases.append(_Phase(position, self._weights, counts))
-            news = [
-                f"{name} {float(Fraction(weight)):.1%} from its row {counts.get(name, 0):,}"
-                for name, weight in self._weights.items()
-            ]
+            news = [f"{name} from its row {counts.get(name, 0):,}" for name in self._weights]
             if position:
                 tell(f"The mixture goes on with {', '.join(news)}.")
         return []
+
+    def _of_rows(self, shares: dict[str, str]) -> dict[str, str]:
+        rows = row_shares({name: Fraction(share) for name, share in shares.items()}, self._fills)
+        return {name: str(share) for name, share in rows.items()}
 
     def _former_names(self, theirs: dict[str, Any]) -> dict[str, str]:
         """A source is known by its name or, if it was renamed, by its tokens."""
@@ -159,6 +173,21 @@ class MixtureOrder(Order):
             if former is not None and is_other:
                 formerly[name] = spare.pop(order.identity["tokens"])
         return formerly
+
+
+def row_shares(shares: dict[str, Fraction], fills: dict[str, Fraction]) -> dict[str, Fraction]:
+    """The shares of the rows that give these shares of the tokens, since padding is no token."""
+    if len({fills[name] for name in shares if shares[name]}) == 1:
+        return shares
+    rows = normalized({name: share / fills[name] for name, share in shares.items()})
+    if max(share.denominator for share in rows.values()) <= _FINEST_SHARE:
+        return rows
+    return normalized({name: Fraction(ceil(share * _FINEST_SHARE)) for name, share in rows.items()})
+
+
+def normalized(weights: dict[str, Fraction]) -> dict[str, Fraction]:
+    total = sum(weights.values())
+    return {name: weight / total for name, weight in weights.items()}
 
 
 def checked_weights(weights: Any, names: list[str]) -> dict[str, Fraction] | None:

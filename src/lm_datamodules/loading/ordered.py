@@ -1,6 +1,5 @@
 """The run's rows as a plain dataset, for loops that make their own loader."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -42,9 +41,7 @@ class OrderedDataset(Dataset[Batch]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. Accelerate and the Transformers `Trainer` do so by themselves."""
         if epoch and self._staged:
-            warnings.warn(
-                "The stages are over, and start again. Train for one epoch.", stacklevel=2
-            )
+            raise UserError("The stages are over: they are one epoch. Pass num_train_epochs=1.")
         self._epoch.fill_(epoch)
         self._last_read = -1, -1
 
@@ -58,16 +55,16 @@ class OrderedDataset(Dataset[Batch]):
         first, size = indexes[0], self._batch_size
         is_a_batch = first % size == 0 and list(indexes) == list(range(first, first + size))
         place = int(self._epoch), first
-        if not is_a_batch or place <= self._last_read:
-            warnings.warn(
-                f"ordered_dataset() is meant to be read in order, {size} rows at a time, and once "
+        if not is_a_batch or place < self._last_read:
+            raise UserError(
+                f"ordered_dataset() must be read in order, {size} rows at a time, and once "
                 'an epoch. Pass train_sampling_strategy="sequential" and '
                 f"per_device_train_batch_size={size} to TrainingArguments, or shuffle=False and "
-                f"batch_size={size} to a DataLoader, and then call the dataset's set_epoch().",
-                stacklevel=1,
+                f"batch_size={size} to a DataLoader, and then call the dataset's set_epoch(). "
+                "On several GPUs, start a process for each, with torchrun."
             )
         self._last_read = place
-        return self._read(first, size) if is_a_batch else [self[index] for index in indexes]
+        return self._read(first, size)
 
     def _read(self, first: int, count: int) -> list[Batch]:
         """Rows that lie in one global batch."""

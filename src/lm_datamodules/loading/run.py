@@ -1,6 +1,5 @@
 """One training run's way through the order, and picking it up again from a saved state."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +32,8 @@ class Course:
     dataset: RowDataset
     skips: Sequence[tuple[int, int]]
     may_restart: bool
-    is_weighted: bool
+    # Whether batches tell their step's targets. With None, they do if that can matter.
+    is_weighted: bool | None
     stages: Sequence[Stage]
     max_passes: Mapping[str, float | None]
 
@@ -76,14 +76,27 @@ class BaseRun(ABC):
     def is_over(self, step: int) -> bool:
         return False
 
-    def _items(self, whole: Request, batches: int) -> float | None:
+    @property
+    def is_weighted(self) -> bool:
+        """Whether a batch has `num_items_in_batch`."""
+        if self.course.is_weighted is not None:
+            return self.course.is_weighted
+        return self.course.dataset.batch_format == "hf" and self._targets_vary()
+
+    def _targets_vary(self) -> bool:
+        """Whether the batches of a step may differ in their number of targets."""
+        return not self.course.dataset.is_plain
+
+    def _items(self, whole: Request, batches: int) -> float:
         """The mean over a step's batches, since the loop averages their gradients."""
-        is_weighted = self.course.is_weighted
-        return max(1, self.course.dataset.targets_in(whole)) / batches if is_weighted else None
+        return max(1, self.course.dataset.targets_in(whole)) / batches
 
     def _count_padding(self, step: int) -> None:
-        for earlier in range(self._counted, step) if self.course.dataset.pads else ():
-            self._tokens_offset -= self.course.dataset.padding_in(self.whole(earlier))
+        dataset, sources = self.course.dataset, list(self.order.sources.values())
+        for earlier in range(self._counted, step) if dataset.pads else ():
+            for number, padding in enumerate(dataset.padding_in(self.whole(earlier))):
+                sources[number].tokens_offset -= padding
+                self._tokens_offset -= padding
         self._counted = max(step, self._counted)
 
     def _resume_order(self, state: DataState) -> bool:
@@ -98,7 +111,7 @@ class BaseRun(ABC):
                     + _HOW_TO_ADD_TEXT
                     * any(change.startswith("tokens") for change in changes)
                 )
-            tell(f"{problem} Starting this data from its beginning.", logging.WARNING)
+            tell(f"{problem} Starting this data from its beginning, in a new shuffle.")
         return not changes
 
 
@@ -162,7 +175,7 @@ class Run(BaseRun):
         for stretch, batches in list(self.timeline.rest_of_epoch(step)):
             pace, dealt = stretch.pace, deal(self.order, stretch, batches, rank)
             while mine := list(islice(dealt, pace.accumulation)):
-                if self.course.is_weighted:
+                if self.is_weighted:
                     # Lightning divides by the accumulation even in a short last step.
                     items = self._items(self.whole(step), pace.ranks * pace.accumulation)
                     yield [Request(draws, None, items) for draws in mine]

@@ -45,6 +45,11 @@ class Leg(NamedTuple):
     def accumulation(self) -> int:
         return -(-self.tokens_per_step // (self.ranks * self.capacity))
 
+    @property
+    def is_uneven(self) -> bool:
+        """Whether some of a step's micro-batches hold more rows than others."""
+        return bool(self.rows % (self.ranks * self.accumulation))
+
     def position_at(self, step: int) -> int:
         if step == self.step:
             return self.position

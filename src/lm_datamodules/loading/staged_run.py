@@ -1,6 +1,5 @@
 """A run in stages: its way through the order, on any number of devices."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -105,9 +104,10 @@ class StagedRun(BaseRun):
         return Request(draws, Cut(leg.seq_len, first % self._row, leg.rows))
 
     def steps(self, step: int, rank: int) -> Iterator[list[Any]]:
+        is_weighted = self.is_weighted
         for now in range(step, self.steps_of_stage(step).stop):
             leg, whole = leg_at(self.legs, now), self.whole(now)
-            items = self._items(whole, leg.ranks * leg.accumulation)
+            items = self._items(whole, leg.ranks * leg.accumulation) if is_weighted else None
             shares = (leg.share(number, rank) for number in range(leg.accumulation))
             yield [self.part(whole, share)._replace(items=items) for share in shares]
 
@@ -117,18 +117,20 @@ class StagedRun(BaseRun):
         position = past[-1].position_at(step) if past else self._progress().position
         return self.order.taken(-(-position // self._row))
 
-    def warn_if_uneven(self) -> None:
-        """For a loss that is the plain mean of each batch."""
-        for leg in self.legs:
-            slots = leg.ranks * leg.accumulation
-            if leg.rows % slots and leg.stop > self.step and not self.course.is_weighted:
-                empty = ", and some have none, whose mean loss is NaN" * (leg.rows < slots)
-                warnings.warn(
+    def refuse_if_uneven(self) -> None:
+        """For a loss that is the plain mean of each batch, and cannot be told its weight."""
+        if self.course.is_weighted is None and not self.is_weighted:
+            for leg in (leg for leg in self.legs if leg.is_uneven and leg.stop > self.step):
+                raise UserError(
                     f"Stage {leg.stage}'s {leg.rows} rows a step do not divide evenly among "
-                    f"{slots} batches{empty}. Pass token_weighted=True, so that every token "
-                    "counts the same.",
-                    stacklevel=1,
+                    f"{leg.ranks * leg.accumulation} batches, so a batch's mean loss would count "
+                    'too much or too little. Pass batch_format="hf", which has num_items_in_batch, '
+                    "or token_weighted=False if you weigh the batches yourself."
                 )
+
+    def _targets_vary(self) -> bool:
+        is_uneven = any(leg.is_uneven or leg.position % leg.seq_len for leg in self.legs)
+        return is_uneven or super()._targets_vary()
 
     def _progress(self) -> Staged:
         assert self._start.staged is not None
@@ -179,12 +181,11 @@ class StagedRun(BaseRun):
                         f"{'PerDocument()' if dataset.is_ragged else source.chunking} cannot "
                         "be cut into shorter ones. Use Packed() or BestFit(), or one seq_len."
                     )
-                if leg.seq_len < self._row and source.store.has_loss_mask:
-                    warnings.warn(
-                        f"Stage {leg.stage} cuts rows with a loss mask into pieces of "
-                        f"{leg.seq_len} tokens, so an answer may lose its question, and a piece "
-                        "may have no label. Give such data a weight only in stages of full length.",
-                        stacklevel=1,
+                if leg.seq_len < self._row and source.holds_records and source.layout.edition > 1:
+                    raise UserError(
+                        f"{whose} has conversations or prompts, which stage {leg.stage} would cut "
+                        f"into pieces of {leg.seq_len} tokens, parting answers from questions. "
+                        f"Give them a weight only in stages of seq_len={self._row}."
                     )
         for name, (_, passes) in self.rows_by_source(self.total_steps).items():
             if (most := self.course.max_passes.get(name)) is not None and passes > most:

@@ -19,7 +19,7 @@ class Stage:
         tokens: Its length, rounded up to whole steps: a number, or text such as "2.5B".
         tokens_per_step: Of an optimizer step, over all devices. A multiple of its `seq_len`.
         seq_len: Tokens in a row. It divides the DataModule's.
-        weights: For a mixture, every source's share of the rows, which may be 0.
+        weights: For a mixture, every source's share of the tokens, which may be 0.
     """
 
     tokens: int | float | str

@@ -1,4 +1,4 @@
-"""What a checkpoint holds about the data (see docs/distributed.md)."""
+"""What a checkpoint holds about the data (see docs/cache.md)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,14 +6,15 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..errors import UserError
+from .order import sources_in
 from .schedule import Leg
 from .timeline import Cursor, Pace, Stretch
 
-# A run with no stages is still written in format 1, which older versions read.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # For each older format, what turns a state of it into one of the next.
 _MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
-    1: lambda saved: saved | {"format": 2, "staged": None}
+    1: lambda saved: saved | {"format": 2, "staged": None},
+    2: lambda saved: saved | {"format": 3, "order": _of_edition_1(saved["order"])},
 }
 # The saved names of the fields of a `Cursor`, a `Pace` and a `Leg`, in their order.
 _CURSOR = ("step", "epoch", "epoch_rows", "position")
@@ -49,6 +50,12 @@ class DataState:
         return isinstance(value, dict) and {"format", "order", "stretches"} <= value.keys()
 
     @property
+    def tokens_of_edition_1(self) -> frozenset[str]:
+        """The fingerprints of the sources that go on under the first edition of the defaults."""
+        sources = sources_in(self.order).values()
+        return frozenset(one["tokens"] for one in sources if one.get("edition") == 1)
+
+    @property
     def tokens_seen(self) -> int:
         if self.staged is not None:
             room = (leg.position_at(leg.stop) - leg.position for leg in self.staged.legs)
@@ -58,7 +65,7 @@ class DataState:
         for stretch, (first, stop) in zip(self.stretches, bounds, strict=True):
             rows += stretch.locate(stop)[1][0] * stretch.pace.global_batch if first < stop else 0
         # A mixture's retired sources come first.
-        *_, described = self.order.get("sources", {"": self.order}).values()
+        *_, described = sources_in(self.order).values()
         return self.tokens_offset + rows * int(described.get("seq_len", 0))
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,12 +74,10 @@ class DataState:
             for s in self.stretches
         ]
         cursor = dict(zip(_CURSOR, self.cursor, strict=True))
-        saved = {"format": 1, "order": self.order, **cursor, "stretches": stretches}
-        if self.tokens_offset:
-            saved["tokens_offset"] = self.tokens_offset
+        saved = {"format": FORMAT_VERSION, "order": self.order, **cursor, "stretches": stretches}
+        saved |= {"tokens_offset": self.tokens_offset, "staged": None}
         if (staged := self.staged) is not None:
             legs = [dict(zip(_LEG, leg, strict=True)) for leg in staged.legs]
-            saved["format"] = 2
             saved["staged"] = {"position": staged.position, "credit": staged.credit, "legs": legs}
         return saved
 
@@ -92,3 +97,9 @@ class DataState:
             staged = Staged(staged["position"], staged["credit"], legs)
         cursor = Cursor(*map(saved.__getitem__, _CURSOR))
         return cls(saved["order"], cursor, stretches, saved.get("tokens_offset", 0), staged)
+
+
+def _of_edition_1(order: dict[str, Any]) -> dict[str, Any]:
+    if "sources" not in order:
+        return order and order | {"edition": 1}
+    return order | {"sources": {n: _of_edition_1(one) for n, one in order["sources"].items()}}

@@ -32,11 +32,6 @@ class TokenRows:
         is_target = np.ones(self.tokens.shape, bool) if self.is_target is None else self.is_target
         return np.asarray(is_target[:, 1:].any(axis=1))
 
-    def lacks_targets(self) -> bool:
-        return (self.is_target is not None or self.tokens.shape[1] < 2) and not any(
-            self.with_targets()
-        )
-
 
 def read_rows(
     store: TokenStore, rows: Rows, layout: Layout, spans: Spans, is_blank: bool = False

@@ -1,0 +1,60 @@
+"""Reading a Lightning checkpoint with no Trainer, and finding the data's state in one."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import lightning_internals as internals
+from ..errors import MissingFileError, UserError
+from ..loading.state import DataState
+
+# Beside the weights of a sharded checkpoint, it holds everything else.
+SHARDED_METADATA = "meta.pt"
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Its tensors are mapped, so those that go unused are never read. No code in it runs."""
+    file = path / SHARDED_METADATA if path.is_dir() else path
+    if not file.is_file():
+        raise MissingFileError(f"{file}: no such file. Pass the path of a checkpoint.")
+    problem = (
+        f"{file} is not a Lightning checkpoint that loads with weights_only=True. Check that it "
+        "is whole, and that it holds only tensors and plain values."
+    )
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except PermissionError as error:
+        raise UserError(f"{file} cannot be read. Have its owner allow that.") from error
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(problem) from error
+    if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
+        raise UserError(problem)
+    return checkpoint
+
+
+def read_data_state(path: str) -> tuple[DataState, dict[str, Any]]:
+    """Where a checkpoint stands in the data, and the checkpoint itself."""
+    checkpoint = read_checkpoint(Path(path).expanduser())
+    if (state := state_in(checkpoint)) is None:
+        raise UserError(
+            f"{path} has no data state. Pass a checkpoint that a fit on this DataModule "
+            "saved without save_weights_only."
+        )
+    return state, checkpoint
+
+
+def state_in(checkpoint: dict[str, Any]) -> DataState | None:
+    """That of a DataModule of any class, or else of a loader that the Trainer was given alone."""
+    for saved in filter(DataState.is_one, checkpoint.values()):
+        return DataState.from_dict(saved)
+    for saved in filter(DataState.is_one, internals.loader_states(checkpoint)):
+        state = DataState.from_dict(saved)
+        if (step := checkpoint["global_step"]) == state.cursor.step:
+            return state
+        # The loader took each batch for a step.
+        cursor = state.cursor._replace(step=step)
+        stretches = [replace(last, start=cursor) for last in state.stretches[-1:]]
+        return DataState(state.order, cursor, stretches, state.tokens_seen)
+    return None
