@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from test_released_formats import FORMAT_1, PINNED, first_rows, mixture
+from test_released_formats import FORMAT_1, PINNED, assert_holds, first_rows, mixture
 
 from lm_datamodules import Stage
 
@@ -38,9 +38,9 @@ def test_format_1_resumes_into_stages(tmp_path):
     assert first_rows(data, 9) == PINNED["resumed"][:3]
 
 
-def test_the_state_is_still_written_as_format_2(tmp_path):
+def test_the_run_that_format_2_holds_is_the_same_today(tmp_path):
     data = written(tmp_path)
-    assert data.state_dict() == json.loads((FORMAT_2 / "state.json").read_text())
+    assert_holds(data.state_dict(), json.loads((FORMAT_2 / "state.json").read_text()))
     assert rest(staged(tmp_path, batch_size=3))[5:] == rest(data)
 
 

@@ -74,6 +74,15 @@ def train(folder, weights, steps, resume=None, **options):
     return data.state_dict(), [rows for _, rows in model.seen]
 
 
+def assert_holds(state, older):
+    """A later format may add keys, and keeps the values of the rest."""
+    for key, value in older.items():
+        if isinstance(value, dict):
+            assert_holds(state[key], value)
+        elif key != "format":
+            assert state[key] == value, key
+
+
 def test_the_order_for_a_seed(tmp_path):
     assert orders(tmp_path) == {key: PINNED[key] for key in PINNED if key != "resumed"}
 
@@ -98,10 +107,10 @@ def test_a_checkpoint_resumes(tmp_path):
     assert first_rows(data, 4) == PINNED["resumed"]
 
 
-def test_the_state_is_still_written_as_format_1(tmp_path):
+def test_the_run_that_format_1_holds_is_the_same_today(tmp_path):
     train(tmp_path, [5, 3, 2], steps=3, batch_size=2)
     state, _ = train(tmp_path, [1, 0, 3], steps=5, resume=tmp_path / "3.ckpt", batch_size=3)
-    assert state == json.loads((FORMAT_1 / "state.json").read_text())
+    assert_holds(state, json.loads((FORMAT_1 / "state.json").read_text()))
     _, rows = train(tmp_path, [1, 0, 3], steps=7, resume=tmp_path / "5.ckpt", batch_size=3)
     assert rows == PINNED["resumed"]
 

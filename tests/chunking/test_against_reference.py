@@ -1,6 +1,7 @@
 """Every chunking, in both formats, against plain lists."""
 
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -83,6 +84,11 @@ def reference_batch(rows, chunking, seq_len, extra):
     return {"input_ids": ids, "labels": labels, "attention_mask": masks}
 
 
+def has_target(row, chunking):
+    isolated = isinstance(chunking, BestFit) or getattr(chunking, "isolate_documents", False)
+    return any(one[1] == other[1] or not isolated for one, other in pairwise(row))
+
+
 def as_lists(batch):
     if isinstance(batch, tuple):
         assert {tensor.dtype for tensor in batch} == {torch.int64}
@@ -119,7 +125,12 @@ def test_rows_and_summary(tmp_path_factory, monkeypatch, batch_format):
             split_by="position",
         )
         dataset = pickle.loads(pickle.dumps(data.val_dataset if is_cut else data.train_dataset))
+        starts_with_bos = getattr(chunking, "start_with_bos", False) and documents[0][0] == MARK
+        assume(not starts_with_bos)
         rows = reference_rows(documents, chunking, seq_len, extra)
+        used = {place for row in rows for _, _, place in row} - {None}
+        padded = sum(seq_len + extra - len(row) for row in rows)
+        rows = [row for row in rows if has_target(row, chunking)]
         assert len(dataset) == len(rows)
         for first in range(0, len(rows), 3):
             batch = dataset.batch(range(len(rows))[first : first + 3])
@@ -127,10 +138,9 @@ def test_rows_and_summary(tmp_path_factory, monkeypatch, batch_format):
                 rows[first : first + 3], chunking, seq_len, extra
             )
 
-        used = {place for row in rows for _, _, place in row} - {None}
         dropped = sum(map(len, documents)) - len(used)
-        padded = sum(seq_len + extra - len(row) for row in rows)
-        padding = "padded per batch" if isinstance(chunking, PerDocument) else f"{padded} padded"
+        is_ragged = isinstance(chunking, PerDocument)
+        padding = "padded as needed" if is_ragged else f"{padded} padded"
         assert dataset.summary().startswith(f"{len(documents)} document")
         assert f"({dropped} token{'s' * (dropped != 1)} dropped, {padding}" in dataset.summary()
 

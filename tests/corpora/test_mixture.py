@@ -102,8 +102,8 @@ def test_epoch_rows_and_the_summary(source, caplog):
     with caplog.at_level(logging.INFO):
         quiet_trainer(max_epochs=2).fit(model := Recorder(), data)
     assert len(model.seen) == 24
-    assert "25.0% of the mixture, 0.83 passes an epoch" in caplog.text
-    assert "75.0% of the mixture, 7.50 passes an epoch" in caplog.text
+    assert "25.0% of the mixture's tokens, 25% of its targets, 0.83 passes an epoch" in caplog.text
+    assert "75.0% of the mixture's tokens, 75% of its targets, 7.50 passes an epoch" in caplog.text
 
 
 def test_restarts_may_change_weights_and_sources(source):

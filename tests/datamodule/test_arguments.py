@@ -76,8 +76,11 @@ def test_an_empty_corpus(tmp_path, name, content):
 
 def test_validation_that_is_too_short(tmp_path):
     data = numbered_data(write_numbered(tmp_path / "a.txt", 20), split=(0.99, 0.01))
-    with pytest.warns(UserWarning, match="too short for one row.*keep_tail"):
-        quiet_trainer(max_steps=1).fit(Recorder(lambda batch: None), data)
+    with pytest.raises(ValueError, match="too short for one row.*keep_tail"):
+        quiet_trainer(max_steps=1).fit(model := Recorder(), data)
+    assert not model.seen
+    quiet_trainer(max_steps=1, limit_val_batches=0).fit(model, data)
+    assert model.seen
     with pytest.raises(ValueError, match="too short for one row"):
         quiet_trainer().validate(Recorder(), data)
 
@@ -126,7 +129,7 @@ def test_the_tensors_of_a_batch_share_no_memory(tmp_path, batch_format, batch_si
             tensor
             for batch in (next(batches), next(batches))
             for tensor in (batch.values() if batch_format == "hf" else batch)
-            if tensor is not False
+            if hasattr(tensor, "fill_")
         ]
         for mark, tensor in enumerate(tensors):
             tensor.fill_(mark)

@@ -2,7 +2,7 @@
 
 import copy
 import os
-import warnings
+from functools import partial
 from itertools import count, islice
 
 import pytest
@@ -81,7 +81,7 @@ def under_accelerate(make):
             epoch, done = divmod(len(seen), len(loader))
             loader.set_epoch(epoch)
             seen += taken(skip_first_batches(loader, done), stop - len(seen))
-    with pytest.warns(UserWarning, match="does not move this state"):
+    with pytest.raises(ValueError, match="does not move this state"):
         data.state_dict()
     return seen
 
@@ -180,35 +180,48 @@ def test_the_ordered_dataset_and_collator_give_the_loaders_batches(
 ):
     file = write_jsonl(tmp_path / "a.jsonl", sentences(20))
     options = {"tokenizer": "byte", "seq_len": 128, "batch_size": 3, "split": (1, 0)}
+    # The Transformers Trainer counts a step's targets itself.
+    options["token_weighted"] = False
     data = TextFilesDM(file, chunking=chunking, batch_format=batch_format, **options)
     rows, ours = data.ordered_dataset(), data.train_dataloader()
     theirs = DataLoader(rows, 3, collate_fn=data.collator)
     for epoch in range(2):
         rows.set_epoch(epoch)
-        with warnings.catch_warnings(action="error"):
-            assert all(same(*pair) for pair in zip(theirs, ours, strict=True))
+        assert all(same(*pair) for pair in zip(theirs, ours, strict=True))
     dataset = data.train_dataset
     assert same(data.collator([dataset[n] for n in range(4)]), dataset.batch(range(4)))
 
 
-def test_handing_over_the_wrong_thing_is_noticed(paths):
+def test_a_mixtures_dataset_follows_its_weights(paths):
+    data = mixture(paths, batch_size=1)
+    rows, wanted = data.train_dataset, taken(data.iter_batches(), 28)
+    for epoch in range(2):
+        rows.set_epoch(epoch)
+        assert list(map(numbers_of, DataLoader(rows))) == wanted[14 * epoch :][:14]
+    assert sum(number < 2000 for (number,) in wanted) == 21
+    assert [len(source) for source in rows.sources.values()] == [7, 14]
+
+
+def test_a_loader_that_would_take_other_steps_is_refused(paths):
     data = mixture(paths)
-    with pytest.warns(UserWarning, match="ignores the mixture's weights.*ordered_dataset"):
-        next(iter(DataLoader(data.train_dataset, 2)))
-    for options in ({"batch_size": 3}, {"batch_size": 2, "sampler": [2, 3, 0, 1]}):
-        with pytest.warns(UserWarning, match="read in order, 2 rows"):
+    # With several GPUs and one process, the Transformers Trainer multiplies the batch size.
+    for options in ({"batch_size": 4}, {"batch_size": 2, "sampler": [2, 3, 0, 1]}):
+        with pytest.raises(ValueError, match="read in order, 2 rows.*torchrun"):
             list(DataLoader(data.ordered_dataset(), **options))
+    staged = mixture(paths, stages=[Stage(16, 8)])
+    with pytest.raises(ValueError, match="cannot follow stages.*ordered_dataset"):
+        next(iter(DataLoader(staged.train_dataset, 2)))
+    with pytest.raises(ValueError, match="num_train_epochs=1"):
+        staged.ordered_dataset().set_epoch(1)
 
 
 def test_a_second_iterator_moves_nothing(path):
     expected, data = order(path, 9), numbered_data(path, batch_size=2)
     batches = data.iter_batches()
-    with pytest.warns(UserWarning, match="peek=True"):
-        assert taken(data.iter_batches(), 2) == expected[:2]
     assert taken(batches, 3) == expected[:3]
     state, looking = data.state_dict(), data.iter_batches(peek=True)
-    with pytest.warns(UserWarning, match="peek=True"):
-        assert taken(data.iter_batches(), 5) == expected[3:8]
+    with pytest.raises(ValueError, match="peek=True"):
+        next(data.iter_batches())
     assert data.state_dict() == state
     assert taken(batches, 1) == taken(looking, 1) == expected[3:4]
     assert taken(copy.deepcopy(data).iter_batches(), 1) == expected[4:5]
@@ -260,17 +273,29 @@ class Wrapper(LightningDataModule):
 
 
 @pytest.mark.parametrize("stop", [3, 11, 14])
-@pytest.mark.parametrize("wrap", [Wrapper, TextFilesDM.train_dataloader])
-def test_a_fit_resumes_on_a_wrapper_or_with_a_warning_on_a_bare_loader(path, stop, wrap, recwarn):
+def test_a_fit_resumes_on_a_wrapper(path, stop):
     seen = []
     for resume, steps in ((None, stop), ("a.ckpt", 26)):
         trainer, model = quiet_trainer(max_steps=steps), Recorder()
-        trainer.fit(model, wrap(numbered_data(path, batch_size=2)), ckpt_path=resume)
+        trainer.fit(model, Wrapper(numbered_data(path, batch_size=2)), ckpt_path=resume)
         trainer.save_checkpoint("a.ckpt")
         seen += [rows for _, rows in model.seen]
     assert seen == order(path, 26)
-    warns = any("bare loader" in str(warning.message) for warning in recwarn)
-    assert warns == (wrap is not Wrapper and stop != 11)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_bare_loaders_run_goes_on_only_with_the_datamodule(path, accumulation):
+    def fit(data, steps, resume=None):
+        trainer = quiet_trainer(max_steps=steps, accumulate_grad_batches=accumulation)
+        trainer.fit(model := Recorder(), data, ckpt_path=resume)
+        trainer.save_checkpoint(f"{steps}.ckpt")
+        return model.seen
+
+    make = partial(numbered_data, path, batch_size=2)
+    first = fit(make().train_dataloader(), 3)
+    with pytest.raises(ValueError, match="cannot resume inside an epoch.*datamodule="):
+        fit(make().train_dataloader(), 15, "3.ckpt")
+    assert first + fit(make(), 15, "3.ckpt") == fit(make(), 15)
 
 
 @pytest.mark.parametrize("stages", [None, [Stage(96, 12, seq_len=2)]])
@@ -302,12 +327,18 @@ def test_a_trainer_takes_an_evaluation_loader_for_anything(path):
     assert [row for rows in predicted for row in rows] == list(range(23))
 
 
-def test_what_cannot_be_exact_warns(path):
+def test_a_loader_takes_up_an_epoch_that_was_cut_short(path):
+    data, model = numbered_data(path, batch_size=2), Recorder()
+    quiet_trainer(max_epochs=3, limit_train_batches=3).fit(model, Wrapper(data))
+    assert [rows for _, rows in model.seen] == order(path, 9)
+    assert data.tokens_seen == 9 * 2 * 4
+
+
+def test_what_cannot_be_exact_is_refused(path):
     data = numbered_data(path, batch_size=2)
-    with pytest.warns(UserWarning, match="left unfinished, as by limit_train_batches"):
-        quiet_trainer(max_epochs=2, limit_train_batches=3).fit(Recorder(), Wrapper(data))
+    next(data.iter_batches())
     data.load_state_dict(data.state_dict())
-    with pytest.warns(UserWarning, match="whatever state was loaded"):
+    with pytest.raises(ValueError, match="cannot go on from the state"):
         data.ordered_dataset()
-    with pytest.warns(UserWarning, match="ignores skip_steps"):
+    with pytest.raises(ValueError, match="cannot follow skip_steps"):
         numbered_data(path, skip_steps=[(1, 2)]).train_dataloader()

@@ -104,9 +104,9 @@ def test_a_batch_left_over_does_not_become_an_epoch(path):
 
 def test_own_fetching_says_what_it_cannot_keep_exact(path):
     data = numbered_data(path, batch_size=2)
-    with pytest.warns(UserWarning, match="a resume from here would repeat"):
+    with pytest.raises(ValueError, match="a resume would repeat"):
         fit(Fetcher(1, 2), data, max_steps=2, accumulate_grad_batches=2)
-    with pytest.warns(UserWarning, match="skip_steps and token_weighted count 1"):
+    with pytest.raises(ValueError, match="skip_steps and num_items_in_batch count 1"):
         fit(Fetcher(2), numbered_data(path, batch_size=2, skip_steps=[(4, 5)]), max_steps=2)
     staged = {"batch_size": 2, "stages": [Stage(tokens=64)]}
     assert rows_of(fit(Fetcher(1), numbered_data(path, **staged))) == order(path, 8, **staged)
@@ -174,11 +174,12 @@ def test_an_accumulation_schedule_resumes_mid_epoch(path, stop):
     assert then.table.equal(whole.table)
 
 
-def test_overfitting_warns_of_a_resume_mid_epoch(path):
-    fit(Recorder(), numbered_data(path, batch_size=2), overfit_batches=4, max_steps=2)
-    data = numbered_data(path, batch_size=2)
-    with pytest.warns(UserWarning, match="overfit_batches.* not exact"):
-        fit(Recorder(), data, "last.ckpt", overfit_batches=4, max_steps=4)
+def test_overfitting_resumes_mid_epoch(path):
+    def run(steps, resume=None):
+        data = numbered_data(path, batch_size=2)
+        return fit(Recorder(), data, resume, overfit_batches=4, max_steps=steps).seen
+
+    assert run(2) + run(10, "last.ckpt") == run(10)
 
 
 @pytest.mark.parametrize("call", ["fit", "validate", "predict"])

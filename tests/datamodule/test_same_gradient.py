@@ -63,7 +63,7 @@ KINDS = {
     "per document": (partial(text, chunking=PerDocument()), WHOLE),
     "isolated": (partial(text, chunking=Packed(isolate_documents=True)), CUT),
     "masked": (prompts, WHOLE),
-    "masked and cut": (partial(prompts, chunking=BestFit(isolate_documents=True)), CUT),
+    "masked and packed": (partial(prompts, chunking=BestFit(isolate_documents=True)), WHOLE),
     "xy": (partial(text, chunking=BestFit(), batch_format="xy"), CUT),
     "mixture": (mixture, CUT),
 }
@@ -173,14 +173,14 @@ def train_every_way(ranks):
         wanted = plain_loop(Bigram(), steps)
         for size, kind in zip((1, 3)[:: (-1) ** (number + ranks)], (Ours, Theirs), strict=True):
             kind = Ours if name == "xy" else kind
-            data = make(stages=stages, batch_size=size, token_weighted=kind is Theirs)
+            data = make(stages=stages, batch_size=size)
             compare((name, size, kind.__name__), kind(Bigram()), data, wanted)
             assert data.tokens_seen == real_tokens(steps), name
 
     make = partial(text, chunking=BestFit(), stages=CUT)
     steps = list(make(batch_size=7).iter_steps(rank=0, world_size=1))
     # Transformers computes its loss in single precision.
-    data = make(batch_size=1, token_weighted=True)
+    data = make(batch_size=1)
     compare("transformers", Theirs(gpt2()), data, plain_loop(gpt2(), steps), 1e-5)
     for weighted in (False, True):
         data, wanted = (
@@ -193,7 +193,7 @@ def train_every_way(ranks):
     steps = in_fours(batches[:7]) + in_fours(batches[7:])
     options = {"accumulate_grad_batches": 4, "max_epochs": 2}
     for kind in (Ours, Theirs):
-        data = prompts(batch_size=6 // ranks, token_weighted=kind is Theirs)
+        data = prompts(batch_size=6 // ranks)
         wanted = plain_loop(Bigram(), steps)
         compare(("no stages", kind.__name__), kind(Bigram()), data, wanted, **options)
         assert data.tokens_seen == real_tokens(steps)
@@ -220,16 +220,13 @@ class Deaf(GPT2LMHeadModel):
 
 @pytest.mark.parametrize("chunking", [PerDocument(), BestFit()])
 @pytest.mark.parametrize("kind", [Deaf, GPT2LMHeadModel])
-def test_only_a_model_that_ignores_the_count_is_warned_of(kind, chunking):
+def test_a_models_own_loss_is_exact_whether_or_not_it_takes_the_count(kind, chunking):
     warning_cache.clear()
-    data = prompts(chunking=chunking, stages=WHOLE, batch_size=1, token_weighted=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        fit(Theirs(gpt2(kind)), data)
-    said = [
-        str(one.message).split(",")[0] for one in caught if issubclass(one.category, UserWarning)
-    ]
-    assert said == ["Deaf ignores num_items_in_batch"] * (kind is Deaf)
+    make = partial(prompts, chunking=chunking, stages=WHOLE)
+    wanted = plain_loop(gpt2(), list(make(batch_size=7).iter_steps()))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        fit(model := Theirs(gpt2(kind)), make(batch_size=1))
+    assert (weights_of(model) - wanted).abs().max() < 1e-5
 
 
 class Counter(Theirs):
@@ -245,7 +242,7 @@ class Counter(Theirs):
 @pytest.mark.parametrize(("stages", "skips"), list(product([None, WHOLE], [(), [(1, 3), (4, 5)]])))
 def test_tokens_seen_over_restarts(stages, skips):
     write_jsonl(Path("b.jsonl"), TEXTS[::-1][:30])
-    options = OPTIONS | {"chunking": PerDocument(), "split": (1, 0), "token_weighted": True}
+    options = OPTIONS | {"chunking": PerDocument(), "split": (1, 0)}
     options |= {"stages": stages, "skip_steps": skips, "on_data_change": "restart"}
     tokens, resume = 0, None
     for path, size, stop in [("a", 2, 2), ("a", 3, 3), ("b", 1, 5), ("b", 4, 6)]:
@@ -277,7 +274,11 @@ def log_a_mixture():
     fit(Ours(Bigram()), data, 2, logger=(logger := Rows()), log_every_n_steps=1)
     fresh = MixtureDM(sources, {"a": 3, "b": 1}, stages=stages, batch_size=4, **OPTIONS)
     steps = list(fresh.iter_steps(rank=0, world_size=1))
-    return logger.rows, [real_tokens(steps[:n]) for n in (1, 2, 3)], len(data.train_dataset) // 2
+    return (
+        logger.rows,
+        [real_tokens(steps[:n]) for n in (1, 2, 3)],
+        len(data.train_dataset.sources["a"]),
+    )
 
 
 def test_a_loss_and_its_tokens_are_logged_together():
@@ -288,4 +289,4 @@ def test_a_loss_and_its_tokens_are_logged_together():
     assert [row["data/tokens_seen"] for row in rows if "val/loss" in row] == tokens[1:]
     last = trained[-1]
     assert [last[f"data/{name}/passes"] * source_rows for name in "ab"] == pytest.approx([6, 6])
-    assert [last[f"data/{name}/tokens"] for name in "ab"] == [6 * 32, 6 * 32]
+    assert last["data/a/tokens"] + last["data/b/tokens"] == tokens[-1] < 12 * 32

@@ -15,8 +15,6 @@ from support import quiet_trainer
 from support.restarts import STOPS, Leg, run_legs, texts_of
 from support.training import Recorder, numbered_data, write_numbered
 
-pytestmark = pytest.mark.filterwarnings("ignore:Stage .* do not divide evenly")
-
 # Of 4, 3 and 2 steps. The first two end in the middle of one of the next one's rows.
 STAGES = [Stage(64, 16, 4), Stage(108, 36, 6), Stage(144, 72, 12)]
 MIXED = [STAGES[0], Stage(108, 36, 6, [1, 3]), Stage(144, 72, 12, [1, 0])]
@@ -130,7 +128,6 @@ class ByHand(Recorder):
             self.optimizers().zero_grad()
 
 
-@pytest.mark.filterwarnings("ignore:ByHand optimizes by hand")
 @pytest.mark.parametrize("model", [partial(Recorder, texts_of), ByHand], ids=["auto", "manual"])
 class TestTheTrainersOwnSettings:
     @pytest.mark.parametrize(
@@ -178,7 +175,6 @@ class TestTheTrainersOwnSettings:
         assert fit(make(), model(), "bare.ckpt") == unbroken(make())
 
 
-@pytest.mark.filterwarnings("ignore:Twice optimizes by hand")
 def test_two_optimizer_steps_for_each_batch(tmp_path):
     class Twice(ByHand):
         def training_step(self, batch):

@@ -167,8 +167,8 @@ def test_mistakes(make):
             wrong()
 
 
-def test_cutting_rows_with_a_mask_is_pointed_out():
+def test_cutting_rows_with_a_mask_is_refused():
     options = {"tokenizer": "byte", "seq_len": 8, "split": (1, 0), "chunking": BestFit()}
     data = PromptDM([("Q: a?", " b")], stages=[Stage(8, 8, 4)], token_weighted=True, **options)
-    with pytest.warns(UserWarning, match="Stage 0 cuts rows with a loss mask"):
+    with pytest.raises(ValueError, match="stage 0 would cut into pieces of 4"):
         next(data.iter_steps())

@@ -40,7 +40,10 @@ def evaluate(folder, ranks):
 
     def warned(*args):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            trainer().validate(*args, verbose=False)
+            try:
+                trainer().validate(*args, verbose=False)
+            except ValueError as error:
+                return f"refused: {error}"
         return " ".join(str(warning.message) for warning in caught)
 
     logged = [trainer().test(Plain(), data(*case), verbose=False)[0] for case in CASES]
@@ -66,6 +69,6 @@ def test_a_plain_mean_is_that_of_one_rank(tmp_path, ranks):
         assert fitted == (3, pytest.approx(20))
     harmless, kept, bare = results[0][2]
     assert "filler" not in harmless
-    assert "filler row" in kept
+    assert kept.startswith("refused")
     assert "Raise eval_batch_size" in kept
     assert "datamodule=" in bare

@@ -10,6 +10,8 @@ from ..hashing import key_of, scramble
 from ..store import TokenStore
 from .base import Chunking, Layout, Rows, SavedAs, Spans
 
+_NEVER_ALL_SINGLE = 16
+
 
 @dataclass(frozen=True)
 class Packed(Chunking):
@@ -100,4 +102,6 @@ class _PackedRows(Rows):
         return Spans(starts.tolist(), (stops - starts).tolist())
 
     def doubtful(self) -> NDArray[np.int64]:
-        return np.arange(max(0, self.count - self._keeps_tail), self.count)
+        # Isolated documents of one token each can fill a row, but hardly a long one.
+        is_short = self.isolates and self._length < _NEVER_ALL_SINGLE
+        return np.arange(0 if is_short else max(0, self.count - self._keeps_tail), self.count)

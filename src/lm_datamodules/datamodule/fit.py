@@ -57,9 +57,9 @@ class StateFinder(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
-        if hasattr(type(data), "_feed") and type(data).__qualname__ not in checkpoint:
-            if (state := state_in(checkpoint)) is not None:
-                data.load_state_dict(state.to_dict())
+        is_unfiled = hasattr(type(data), "_feed") and type(data).__qualname__ not in checkpoint
+        if is_unfiled and (state := state_in(checkpoint)):
+            data.load_state_dict(state.to_dict())
 
 
 class FitRun(Run):

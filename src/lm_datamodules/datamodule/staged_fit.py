@@ -89,8 +89,8 @@ class StagedFit(StagedRun):
         if self.trainer.lr_scheduler_configs and planned != self.trainer.max_steps:
             raise UserError(
                 f"The optimizers were made for {planned:,} steps before this strategy loaded the "
-                f"checkpoint, with which there are {self.trainer.max_steps:,}. Give the first stage "
-                "its tokens_per_step, or resume on as many devices as before."
+                f"checkpoint, with which there are {self.trainer.max_steps:,}. Give the first "
+                "stage its tokens_per_step, or resume on as many devices as before."
             )
         if (
             "loops" in checkpoint

@@ -51,7 +51,7 @@ class MixtureOrder(Order):
         fills: dict[str, Fraction],
         epoch_rows: int,
     ) -> None:
-        """`weights` are shares of the tokens, and `fills` how much of each source's rows they are."""
+        """`weights` are shares of the tokens. `fills` say how full each source's rows are."""
         self.epoch_rows = epoch_rows
         self._sources, self._fills = sources, fills
         *firsts, self._all_rows = accumulate((o.pass_rows for o in sources.values()), initial=0)
