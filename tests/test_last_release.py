@@ -1,4 +1,4 @@
-"""The last release, taken from git history, writes caches, checkpoints and configs for this code.
+"""Each earlier release, taken from git history, writes caches, checkpoints and configs for this code.
 
 A local file's key holds its path and its time of change, so no stored fixture could do this.
 """
@@ -17,7 +17,16 @@ from support.dataset_api import DatasetApi
 from support.hub import serving
 
 ROOT = Path(__file__).parents[1]
-CASES = list(release.cases("."))
+CASES = [(commit, name) for commit, cases in release.cases(".").items() for name in cases]
+CLI_CASES = [(commit, name) for commit, name in CASES if name in release.THROUGH_THE_CLI[commit]]
+
+
+def each(cases):
+    return pytest.mark.parametrize(("written", "name"), cases, indirect=["written"], scope="module")
+
+
+def case_of(folder, name):
+    return next(cases[name] for cases in release.cases(folder).values() if name in cases)
 
 
 def git(*arguments):
@@ -30,11 +39,12 @@ def tokens_in(cache):
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory, made_up_repositories):
-    if not shutil.which("git") or git("cat-file", "-e", release.COMMIT).returncode:
-        pytest.skip("needs the last release's commit in git history")
+def written(request, tmp_path_factory, made_up_repositories):
+    commit = request.param
+    if not shutil.which("git") or git("cat-file", "-e", commit).returncode:
+        pytest.skip("needs the release's commit in git history")
     folder, scratch = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("hub")
-    git("archive", f"--output={folder}/src.zip", release.COMMIT, "src").check_returncode()
+    git("archive", f"--output={folder}/src.zip", commit, "src").check_returncode()
     shutil.unpack_archive(folder / "src.zip", folder)
     with (
         pytest.MonkeyPatch.context() as patch,
@@ -43,7 +53,8 @@ def written(tmp_path_factory, made_up_repositories):
         patch.setenv("PYTHONPATH", str(folder / "src"), prepend=os.pathsep)
         patch.setenv("LM_DATAMODULES_CACHE", str(folder / "cache"))
         code = "from support import release; release.run_as_the_release()"
-        subprocess.run([sys.executable, "-c", code, folder], cwd=folder, check=True, timeout=600)
+        command = [sys.executable, "-c", code, folder, commit]
+        subprocess.run(command, cwd=folder, check=True, timeout=600)
     return folder
 
 
@@ -60,30 +71,39 @@ def rows(written, cache, hub, name):
     assert hub.downloads() == []
 
 
-@pytest.mark.parametrize("name", CASES)
+@each(CASES)
 def test_a_run_resumes_to_the_same_rows(written, rows, name):
-    case = release.cases(written)[name]
+    case = case_of(written, name)
     assert release.resumed_rows(release.build(case), written / f"{name}.ckpt") == rows["resumed"]
     assert release.held_out_rows(release.build(case)) == rows["held_out"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@each(CASES)
 def test_load_from_checkpoint(written, rows, name):
-    case, checkpoint = release.cases(written)[name], written / f"{name}.ckpt"
+    case, checkpoint = case_of(written, name), written / f"{name}.ckpt"
     # A checkpoint holds no DataModules.
-    given = {"sources": release.build(case["init_args"]["sources"])} if name == "mixture" else {}
+    given = {"sources": release.build(case["init_args"]["sources"])} if "mixture" in name else {}
+    given |= {"transform": release.shouted} if name == "transformed" else {}
     data = type(release.build(case)).load_from_checkpoint(checkpoint, weights_only=True, **given)
     assert release.resumed_rows(data, checkpoint) == rows["resumed"]
 
 
-@pytest.mark.parametrize("name", release.THROUGH_THE_CLI)
+@each(CLI_CASES)
 def test_a_saved_config_resumes_to_the_same_rows(written, rows, name):
     assert release.resumed_rows_of_cli(written / name) == rows["cli"]
     assert len(rows["cli"]) == len(rows["resumed"])
 
 
-@pytest.mark.parametrize("name", release.THROUGH_THE_CLI)
+@each(CLI_CASES)
 def test_load_from_a_checkpoint_of_the_cli(written, rows, name):
-    cls, checkpoint = type(release.build(release.cases(written)[name])), written / name
+    cls, checkpoint = type(release.build(case_of(written, name))), written / name
     data = cls.load_from_checkpoint(checkpoint / "saved.ckpt", weights_only=True)
     assert release.resumed_rows(data, checkpoint / "saved.ckpt") == rows["cli"]
+
+
+@each([(release.SECOND, "named_splits")])
+def test_the_old_defaults_hold_for_that_run_and_no_other(written, rows, name):
+    case = case_of(written, name)
+    trainer = release.fit(release.build(case), release.SAVED_AT + 2, written / f"{name}.ckpt")
+    trainer.save_checkpoint("later.ckpt")
+    assert release.resumed_rows(release.build(case), "later.ckpt") == rows["resumed"][2:]

@@ -99,7 +99,7 @@ def test_evaluating_a_checkpoint_on_other_data(path, stopped):
     assert model.evaluated == [list(range(ROWS))]
 
 
-def test_a_checkpoint_with_no_data_state(path, caplog):
+def test_a_checkpoint_with_no_data_state(path):
     model = Recorder(len)
     trainer = quiet_trainer(
         max_epochs=1,
@@ -108,8 +108,10 @@ def test_a_checkpoint_with_no_data_state(path, caplog):
         callbacks=[ModelCheckpoint(".", "plain", every_n_train_steps=3)],
     )
     trainer.fit(model, DataLoader([{"input_ids": torch.zeros(4, dtype=torch.long)}] * 9))
-    assert fit(numbered_data(path, batch_size=2), "plain.ckpt", max_epochs=1) == order(path, 20)
-    assert "no data state" in caplog.text
+    with pytest.raises(ValueError, match='no data state.*on_data_change="restart"'):
+        fit(numbered_data(path, batch_size=2), "plain.ckpt", max_epochs=1)
+    data = numbered_data(path, batch_size=2, on_data_change="restart")
+    assert fit(data, "plain.ckpt", max_epochs=1) == order(path, 20)
 
 
 def test_a_state_from_a_later_release_is_refused(path):

@@ -1,4 +1,4 @@
-"""Runs that the last release starts and this code goes on with. Both import this module."""
+"""Runs that an earlier release starts and this code goes on with. Both import this module."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from . import digest, quiet_trainer, sentences, write_jsonl
 from .tokenizers import small_tokenizer
 from .training import Recorder, inputs_of
 
-COMMIT = "177743a94b5e40610d7dbfea318f6697c58a714b"
+FIRST, SECOND = "177743a", "ec4c619"
 SAVED_AT, LAST_STEP = 3, 7
 
 
@@ -24,7 +24,42 @@ def spec(name, **arguments):
     return {"class_path": f"lm_datamodules.{name}", "init_args": arguments}
 
 
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
+
+
+def shouted(record):
+    return record["text"].upper()
+
+
 def cases(folder):
+    return {FIRST: first_cases(folder), SECOND: cases_whose_defaults_have_changed(folder)}
+
+
+def cases_whose_defaults_have_changed(folder):
+    common = {"tokenizer": "byte", "seq_len": 16, "batch_size": 2}
+    notes = {"path": f"{folder}/notes.jsonl"}
+    chats = {"path": f"{folder}/chats.jsonl", "chat_template": TEMPLATE}
+    with_bos = {"chunking": spec("Packed", start_with_bos=True), "add_bos": True}
+    sources = {"chats": spec("ChatDM", **chats), "files": spec("TextFilesDM", **notes)}
+    stages = [{"tokens": 64, "seq_len": 8}, {"tokens": 512, "seq_len": 16}]
+    long = common | {"seq_len": 96}
+    return {
+        "named_splits": spec("TextFilesDM", path=f"{folder}/splits", **common),
+        "several_files": spec("TextFilesDM", path=f"{folder}/pages", **common),
+        "transformed": spec("TextFilesDM", transform=shouted, **notes | common),
+        "babylm_limited": spec("BabyLMDM", max_train_tokens=2000, **common),
+        "no_target": spec(
+            "TextFilesDM", chunking=spec("BestFit"), **notes | common | {"seq_len": 2}
+        ),
+        "two_bos": spec("TextFilesDM", **notes | common | with_bos),
+        "chats": spec("ChatDM", **chats | long),
+        "padded_mixture": spec("MixtureDM", sources=sources, weights=[4, 1], **long),
+        "staged": spec("TextFilesDM", stages=stages, path=f"{folder}/splits", **common),
+    }
+
+
+def first_cases(folder):
     common = {"tokenizer": "byte", "seq_len": 16, "batch_size": 2}
     trained = common | {"tokenizer": f"{folder}/tokenizer"}
     wiki = spec("WikiTextDM", **common)
@@ -47,7 +82,10 @@ def cases(folder):
     }
 
 
-THROUGH_THE_CLI = ["hub", "files_best_fit", "token_files", "mixture"]
+THROUGH_THE_CLI = {
+    FIRST: ["hub", "files_best_fit", "token_files", "mixture"],
+    SECOND: ["padded_mixture"],
+}
 
 
 def build(value):
@@ -96,24 +134,42 @@ def resumed_rows_of_cli(run):
     return Witness.latest
 
 
-def write_everything(folder):
+def write_text(folder):
     write_jsonl(folder / "notes.jsonl", sentences(200))
     (folder / "play.txt").write_text("\n".join(sentences(100)), encoding="utf-8")
     np.save(folder / "ids.npy", np.random.default_rng(0).integers(257, size=4000, dtype=np.uint16))
     small_tokenizer().save_pretrained(folder / "tokenizer")
-    found = {}
-    for name, case in cases(folder).items():
+    for name in ("splits", "pages"):
+        (folder / name).mkdir()
+    for seed, split in enumerate(["train", "valid", "test"]):
+        write_jsonl(folder / "splits" / f"{split}.jsonl", sentences(80, seed))
+    for number in range(30):
+        (folder / "pages" / f"{number}.txt").write_text("\n".join(sentences(4, number)), "utf-8")
+    with (folder / "chats.jsonl").open("w") as file:
+        for n in range(80):
+            turns = [("user", f"{n}?<|endoftext|>"), ("assistant", "no"), ("user", "so?")]
+            messages = [{"role": role, "content": text, "loss_mask": 0} for role, text in turns]
+            print(
+                json.dumps({"messages": [*messages, {"role": "assistant", "content": f"{n}"}]}),
+                file=file,
+            )
+
+
+def write_everything(folder, commit):
+    write_text(folder)
+    found, own = {}, cases(folder)[commit]
+    for name, case in own.items():
         fit(build(case), SAVED_AT).save_checkpoint(checkpoint := folder / f"{name}.ckpt")
         found[name] = {
             "resumed": resumed_rows(build(case), checkpoint),
             "held_out": held_out_rows(build(case)),
         }
-    for name in THROUGH_THE_CLI:
+    for name in THROUGH_THE_CLI[commit]:
         (run := folder / name).mkdir()
         trainer = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False}
         trainer |= {"max_steps": SAVED_AT, "limit_val_batches": 0, "default_root_dir": str(run)}
         model = {"class_path": "support.release.Witness"}
-        config = {"data": cases(folder)[name], "model": model, "trainer": trainer}
+        config = {"data": own[name], "model": model, "trainer": trainer}
         (run / "given.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         main(["fit", f"--config={run}/given.yaml"])
         (checkpoint,) = run.rglob("*.ckpt")
@@ -129,4 +185,4 @@ def run_as_the_release():
     datasets.config.USE_PARQUET_EXPORT = False
     folder = Path(sys.argv[1])
     assert Path(lm_datamodules.__file__).is_relative_to(folder), "this is not the release"
-    write_everything(folder)
+    write_everything(folder, sys.argv[2])
