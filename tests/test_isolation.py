@@ -139,13 +139,13 @@ def test_flash_trains_as_sdpa_does(path, to_flash, wrap, batch_format):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_a_plain_loop_is_warned_and_has_a_right_way(path, to_flash, kind):
+def test_a_plain_loop_is_refused_and_has_a_right_way(path, to_flash, kind):
     sdpa, flash = network(kind).double().eval(), to_flash(network(kind)).double().eval()
     batches = data_of(path, chunking=Packed(isolate_documents=True)).iter_batches()
-    with pytest.warns(UserWarning, match="keep_documents_apart"):
+    with pytest.raises(ValueError, match="keep_documents_apart"):
         next(batches)
     keep_documents_apart(flash)
-    batch = next(batches)
+    batch = next(data_of(path, chunking=Packed(isolate_documents=True)).iter_batches())
     assert set(batch) == {"input_ids", "labels", "position_ids", "use_cache"}
     # PEFT calls forward itself, and so passes by the model's hooks.
     for call in (flash, flash.forward, copy.deepcopy(flash)):

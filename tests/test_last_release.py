@@ -1,4 +1,4 @@
-"""Each earlier release, taken from git history, writes caches, checkpoints and configs for this code.
+"""Each earlier release, from git history, writes caches, checkpoints and configs for this code.
 
 A local file's key holds its path and its time of change, so no stored fixture could do this.
 """

@@ -28,6 +28,11 @@ for parameter in FACTS["MixtureDM"]["__init__"]:
 for parameter in FACTS["TokenFilesDM"]["__init__"]:
     if parameter[0] in ("seq_len", "batch_format"):
         parameter[3] = "None"
+# And these, which now follow the model and the rows.
+for members in FACTS.values():
+    for parameter in members.get("__init__", ()):
+        if parameter[0] in ("tokenizer", "token_weighted") and parameter[3]:
+            parameter[3] = "None"
 
 
 def breaks(released, function, hidden=()):

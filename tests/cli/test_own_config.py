@@ -66,3 +66,10 @@ def test_a_cli_with_fixed_classes(text_file, capsys):
 def test_typos_are_still_errors(more, typo, text_file, capsys):
     written(text_file, notes="a", **more)
     assert typo in refusal(capsys, "prepare", "--config=config.yaml")
+
+
+def test_a_model_that_is_not_built_cannot_give_its_tokenizer(text_file, capsys):
+    data = {"class_path": "TextFilesDM", "init_args": {"path": str(text_file), "seq_len": 8}}
+    written(text_file, model={"width": 3}, data=data)
+    assert "--data.tokenizer NAME" in refusal(capsys, "inspect", "--config=config.yaml")
+    run("inspect", "--config=config.yaml", "--data.tokenizer=byte")

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from ..datamodule import LMDataModule
 from ..errors import UserError
-from ..forward.vocabulary import _has_tokenizer
+from ..forward.vocabulary import has_tokenizer
 from ..model import CausalLM
 from .mistakes import gist
 
@@ -61,7 +61,7 @@ def follow_model(data: object, config: Namespace) -> None:
     """Tell `data` what a Trainer would: the config's pretrained model, and its checkpoint."""
     if isinstance(data, LMDataModule):
         name = config.get("model.init_args.model")
-        is_pretrained = isinstance(name, str | os.PathLike) and _has_tokenizer(str(name))
+        is_pretrained = isinstance(name, str | os.PathLike) and has_tokenizer(str(name))
         data._follow_tokenizer(str(name) if is_pretrained else None)
         data._follow_checkpoint(config.get("ckpt_path"))
 

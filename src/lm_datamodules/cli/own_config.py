@@ -22,8 +22,8 @@ _NEEDED_KEYS = ("data", "trainer", "seed_everything", "ckpt_path")
 _NEEDED_CALLBACKS = (PerplexityCallback, GradientAccumulationScheduler)
 
 
-def narrowed(argv: list[str], known: Collection[str]) -> list[str]:
-    """`argv`, with what is needed of each config in place of its file, if that is less."""
+def narrowed(argv: list[str], known: Collection[str]) -> tuple[list[str], bool]:
+    """`argv` with what is needed of each config in its place, and whether a model was left out."""
     # Each argument as a flag and its value, whether or not "=" joins them.
     pairs = [
         one.partition("=")[::2] if one.startswith("--") else (before, one)
@@ -32,12 +32,13 @@ def narrowed(argv: list[str], known: Collection[str]) -> list[str]:
     data_flags = ("--data", "--data.class_path")
     data_class = next((v for flag, v in pairs if flag in data_flags and _is_name(v)), None)
     edits_model = any(one.startswith("--model.") for one in argv)
-    result, has_class = list(argv), False
+    result, has_class, lacks_model = list(argv), False, False
     for place, (flag, path) in enumerate(pairs):
         has_class |= flag in data_flags and bool(path)
         if flag not in ("--config", "-c") or not isinstance(whole := _load(path), dict):
             continue
         config = _needed(whole, known, edits_model, path)
+        lacks_model |= bool((whole.get("fit") or whole).get("model")) and "model" not in config
         if (data := config.get("data")) and not has_class:
             if isinstance(data, dict) and "class_path" not in data:
                 config["data"] = _with_class(data, data_class, path)
@@ -49,7 +50,7 @@ def narrowed(argv: list[str], known: Collection[str]) -> list[str]:
                     beside = os.path.join(os.path.dirname(path), value)
                     config[key] = beside if os.path.isfile(beside) else value
             result[place] = "--config=" * (argv[place] != path) + yaml.dump(config, sort_keys=False)
-    return result
+    return result, lacks_model
 
 
 def _load(path: str) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..datamodule import LMDataModule
+from ..datamodule.checkpoints import SHARDED_METADATA, read_checkpoint
 from ..datamodule.hparams import NOT_SAVED, revive
 from ..errors import MissingFileError, UserError, first_line
 from ..forward.vocabulary import other_meaning
@@ -16,7 +17,6 @@ from ..loading.state import DataState
 from ..model.networks import build_network
 from ..model.pretrained import load_pretrained
 from ..tokenization import Tokenizer, load_tokenizer
-from .checkpoints import SHARDED_METADATA, read_checkpoint
 from .model_files import download_model, revision_folder
 
 _TOKENIZER_ARGUMENTS = ("tokenizer", "bos_token", "eos_token", "pad_token")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..cache import cache_root
+from ..datamodule.checkpoints import read_checkpoint
 from ..errors import UserError, first_line
 from ..perplexity.c4 import was_trained_on_c4
 from ..perplexity.evaluate import evaluate_perplexity
@@ -20,7 +21,6 @@ from ..perplexity.evaluation import Evaluation
 from ..perplexity.result import PerplexityResults
 from ..perplexity.slices import DEFAULT_SLICES, Slice
 from ..reporting import log
-from .checkpoints import read_checkpoint
 from .perplexity_model import ModelSource, choose_device
 from .perplexity_report import Report
 

@@ -8,6 +8,8 @@ from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
+from ..datamodule import LMDataModule
+from ..errors import UserError
 from .base import ConfigCLI, config_mistakes, follow_model, require
 from .mistakes import PROGRAM
 from .own_config import narrowed
@@ -62,7 +64,8 @@ class _RunReader(ConfigCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
         known = {action.dest.partition(".")[0] for action in parser._actions}
-        super().parse_arguments(parser, narrowed(args, known - {"optimizer", "lr_scheduler"}))
+        args, self._lacks_model = narrowed(args, known - {"optimizer", "lr_scheduler"})
+        super().parse_arguments(parser, args)
 
     def instantiate_classes(self) -> None:
         config = self.config
@@ -71,6 +74,9 @@ class _RunReader(ConfigCLI):
         with config_mistakes():
             made = self.parser.instantiate(wanted)
         follow_model(made.data, config)
+        kind = config.get("model.class_path") or "CausalLM"
+        if self._lacks_model or not kind.endswith("CausalLM"):
+            _require_tokenizer(made.data)
         callbacks = made.trainer.callbacks or []
         values = config.as_dict()
         self.run = RunConfig(
@@ -80,4 +86,15 @@ class _RunReader(ConfigCLI):
             model=values.get("model") or {},
             ckpt_path=config.ckpt_path and str(config.ckpt_path),
             args=Namespace({name: config.get(name) for name in self._own}),
+        )
+
+
+def _require_tokenizer(data: object) -> None:
+    if not isinstance(data, LMDataModule) or data._named_tokenizer or data._tokens_of_edition_1:
+        return
+    if data._usual_tokenizer and not data._models_tokenizer:
+        raise UserError(
+            "The data names no tokenizer, so a fit takes that of your module's pretrained model, "
+            "and this command does not build that module. Name the tokenizer in the config, or "
+            f"pass --data.tokenizer NAME. With no such model it is {data._usual_tokenizer}."
         )

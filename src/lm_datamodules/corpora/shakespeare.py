@@ -16,7 +16,6 @@ from ..sources.base import Source
 from ..sources.files import FileSource
 from ..sources.formats import TextOptions, is_text_file
 from ..sources.paths import PathsLike, find_files
-from ..tokenization import TokenizerLike
 
 URL = "https://raw.githubusercontent.com/{repo}/{revision}/data/tinyshakespeare/input.txt"
 SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
@@ -33,19 +32,20 @@ class ShakespeareDM(LMDataModule):
         path: A local input.txt, in place of the download.
         repo: The GitHub repository to download from.
         revision: Its branch, tag or commit.
+        tokenizer: By default, that of the pretrained model in the Trainer's module, or else "char".
     """
 
     path: PathsLike | None = None
     _: KW_ONLY
     repo: str = "karpathy/char-rnn"
     revision: str = "master"
-    tokenizer: TokenizerLike = "char"
     seq_len: int = 256
     batch_format: Literal["hf", "xy"] = "xy"
     add_bos: bool | None = False
     add_eos: bool = False
 
     _default_chunkings = Sliding(), Packed()
+    _usual_tokenizer = "char"
 
     def make_corpus(self) -> Corpus:
         return _Shakespeare(self.path, URL.format(repo=self.repo, revision=self.revision))

@@ -59,6 +59,7 @@ class TokenFilesDM(LMDataModule):
     seq_len: int | None = None  # type: ignore[assignment]
     batch_format: Literal["hf", "xy"] | None = None  # type: ignore[assignment]
 
+    _usual_tokenizer = None
     _unlisted = tuple(_TEXT_OPTIONS)
     _looked_at: tuple[object, Export | None] = None, None
 

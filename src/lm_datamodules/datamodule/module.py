@@ -376,7 +376,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
         def feed_of(edition: int, tokenizer: Any) -> CorpusFeed:
             options = copy(given)
-            if options.tokenizer is None and self._usual_tokenizer and "transform" in self._fields:
+            if options.tokenizer is None and self._usual_tokenizer:
                 options.tokenizer = tokenizer or self._usual_tokenizer
             chunkings, shared = self._default_chunkings, owner._tokenizers
             return CorpusFeed(self._corpus, options, chunkings, shared, self._say, edition)
@@ -409,7 +409,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             with suppress(UserError):
                 checkpoint = read_checkpoint(Path(path).expanduser())
                 self._follow_edition(state := state_in(checkpoint))
-                self._progress.coming = state and (state, checkpoint.get("global_step", 0))
+                self._progress.coming = (state, checkpoint.get("global_step", 0)) if state else None
         elif not (self._progress.saved or (self.trainer and self.trainer.global_step)):
             self._follow_edition(None)
 
@@ -430,6 +430,11 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             own = None if is_whole or is_allowed else vocabulary.load_own_tokenizer(module)
             if is_whole or (own and vocabulary.other_meaning(self._tokenizer, own)):
                 vocabulary.check_vocabulary(module, self._tokenizer, is_allowed, self.cache_dir)
+        if is_whole and (size := vocabulary.ids_taken(module, is_allowed)):
+            for dataset in self._datasets.values():
+                for name, rows in dataset.by_source.items():
+                    if self._source_feeds[name].options.tokenizer is None:
+                        rows.store.limit_ids(size)
 
     def _corpus(self) -> Corpus:
         corpus = self.make_corpus()

@@ -19,24 +19,26 @@ from ..tokenization import Tokenizer
 from ..tokenization.adapters import adapter_base
 from .models import Model, embedding_size, submodules
 
+CacheDir = str | os.PathLike[str] | None
+
 _FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _MARKER = re.compile(rb"<.+>|\[.+\]")
 _NOTE = "_lm_datamodules_tokenizer"
 _ON_PURPOSE = "To use another vocabulary on purpose, pass allow_other_tokenizer=True."
 
 
-def own_tokenizer(module: Model, cache: Path | None = None) -> str | None:
+def own_tokenizer(module: Model, cache: CacheDir = None) -> str | None:
     """The name of the tokenizer of the pretrained Transformers model in `module`, if it has one."""
     if not (name := tokenizer_source(module)):
         return None
-    look = partial(_has_tokenizer, name)
+    look = partial(has_tokenizer, name)
     if name == "byte" or os.path.exists(name):
         return name if look() else None
     return name if once_per_job(["has tokenizer", name], look, cache_root(cache)) else None
 
 
 def check_vocabulary(
-    module: Model, tokenizer: Tokenizer, allow_other: bool = False, cache: Path | None = None
+    module: Model, tokenizer: Tokenizer, allow_other: bool = False, cache: CacheDir = None
 ) -> None:
     """Refuse a tokenizer that gives the model's ids other meanings, or has ids that it lacks."""
     if not allow_other:
@@ -47,9 +49,14 @@ def check_vocabulary(
                 f"The tokenizer {tokenizer.name} is not the one that the model was trained with: "
                 f'{conflict}. Pass tokenizer="{own.name}". {_ON_PURPOSE}'
             )
-    # Any other module may map the ids before it looks them up.
-    if not allow_other or _main_transformer(module) is not None:
+    if ids_taken(module, allow_other):
         check_embedding(module, tokenizer)
+
+
+def ids_taken(module: Model, may_map_ids: bool) -> int | None:
+    """The rows of the model's embedding. A module of the user's own may map the ids first."""
+    transformer = _main_transformer(module)
+    return None if may_map_ids and transformer is None else embedding_size(transformer or module)
 
 
 def check_size_alone(module: Model, tokenizer: Tokenizer, fix: str) -> None:
@@ -82,7 +89,7 @@ def check_embedding(module: Model, tokenizer: Tokenizer) -> None:
         )
 
 
-def load_own_tokenizer(module: Model, cache: Path | None = None) -> Tokenizer | None:
+def load_own_tokenizer(module: Model, cache: CacheDir = None) -> Tokenizer | None:
     """The model's own tokenizer, to compare with. None if it cannot be had."""
     if (name := own_tokenizer(module, cache)) is None:
         return None
@@ -134,7 +141,7 @@ def _main_transformer(module: Model) -> Any:
     return max(found, key=rank, default=None)
 
 
-def _has_tokenizer(name: str) -> bool:
+def has_tokenizer(name: str) -> bool:
     if name == "byte" or os.path.isfile(name):
         return True
     fetch = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
@@ -146,4 +153,4 @@ def _has_tokenizer(name: str) -> bool:
             found = is_cached or any(patiently(partial(fetch, file)) for file in _FILES)
     except (OSError, ValueError):
         return True  # It is out of reach, which loading it will say.
-    return found or ((base := adapter_base(name)) not in (None, name) and _has_tokenizer(str(base)))
+    return found or ((base := adapter_base(name)) not in (None, name) and has_tokenizer(str(base)))

@@ -79,7 +79,7 @@ class TokenStore:
         self.is_remote = any(shard.is_remote for shard in self.shards)
         self._checksum = checksum
         # Given for tokens that another tool wrote, which are checked as they are read.
-        self._vocab_size = vocab_size
+        self._vocab_size, self._vocabulary = vocab_size, "the tokenizer"
         # Shard i is at [_bounds[i], _bounds[i + 1]). A view starts with a negative bound.
         self._bounds = [0, *accumulate(shard.count for shard in self.shards)]
         self._bounds_array = np.array(self._bounds)
@@ -96,6 +96,10 @@ class TokenStore:
     def fingerprint(self) -> str:
         """The same for the same tokens, wherever they are kept."""
         return f"{self._checksum}:{-self._bounds[0]}+{self._length}"
+
+    def limit_ids(self, rows: int) -> None:
+        """Refuse, as it is read, any id past a model's embedding of so many rows."""
+        self._vocab_size, self._vocabulary = rows, "the model's embedding"
 
     def view(self, start: int, stop: int) -> Self:
         """The tokens in `[start, stop)` as a store of their own."""
@@ -133,8 +137,8 @@ class TokenStore:
             span = bisect_right(list(accumulate(lengths)), at)
             shard = self.shard_at(starts[span] + at - sum(lengths[:span]))
             raise UserError(
-                f"{shard.name} holds the id {tokens[at]}, but the tokenizer has only "
-                f"{self._vocab_size:,} tokens. Pass the tokenizer that wrote the file, and check "
+                f"{shard.name} holds the id {tokens[at]}, but {self._vocabulary} has only "
+                f"{self._vocab_size:,} tokens. Use the tokenizer that wrote the file, and check "
                 "dtype=."
             )
         return tokens
