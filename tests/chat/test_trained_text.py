@@ -105,7 +105,7 @@ def test_tools_calls_and_prompts_for_generation_stay_text():
 
 
 def test_the_last_answer_is_trained_or_none():
-    records = [chat("One", "context only", "Two", "word " * 200), chat("q", "a", "long " * 99)]
+    records = [chat("One", "context only", "Two", "word " * 200), chat("q", "a")]
     data = data_of(records, train_on="last", seq_len=64)
     assert [data.decode(row["labels"]) for row in data.train_dataset] == ["a</s>"]
     assert "1 dropped as too long" in str(data)
@@ -262,3 +262,23 @@ def test_stock_templates_that_leave_things_out(shared):
     expected = tokenizer.apply_chat_template(messages, sanitize_control_tokens=True)
     (row,) = ChatDM([messages], tokenizer=tokenizer, split=(1, 0)).train_dataset
     assert real_ids(row) == expected["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"prompt": "a", "completion": "bad", "label": 0}, "bad answer"),
+        ({"messages": chat("a", "old", "b"), "chosen": "new"}, "preference data"),
+        ({"messages": chat("a", "old", "b"), "chosen_response": "new"}, "preference data"),
+        ({"instruction": "do", "prompt": "x", "response": "y"}, '"instruction" would be left'),
+        ({"instruction": "a", "input": "b", "context": "c", "output": "d"}, '"context" would be'),
+    ],
+)
+def test_text_beside_the_layout_is_refused(record, cause):
+    with pytest.raises(UserError, match=cause):
+        data_of([record]).setup()
+
+
+def test_a_last_question_with_no_answer_trains_on_no_earlier_one():
+    data = data_of([chat("One", "context only", "Two"), chat("One", "kept")], train_on="last")
+    assert ["kept" in data.decode(row["labels"]) for row in data.train_dataset] == [True]

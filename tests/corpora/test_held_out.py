@@ -304,3 +304,15 @@ def test_a_limit_on_redpajama_does_too():
     counts = Counter(filter(str.isalpha, text_of(data, "train")))
     for letter, size in SIZES.items():
         assert counts[letter] / counts.total() == pytest.approx(size / 100_000, abs=0.02)
+
+
+def test_copies_stay_together_where_only_the_transform_knows_the_text_column():
+    records = [{"id": f"n{n}", "score": n, "content": f"<{n % 50}> words"} for n in range(200)]
+    options = {"tokenizer": "byte", "chunking": PerDocument()}
+    data = HuggingFaceDM(Dataset.from_list(records), transform=lambda r: r["content"], **options)
+    train, val = (
+        {data.decode(row["input_ids"]) for row in rows}
+        for rows in (data.train_dataset, data.val_dataset)
+    )
+    assert val
+    assert not train & val

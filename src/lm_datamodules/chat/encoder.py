@@ -52,6 +52,9 @@ class ChatEncoder(RecordEncoder):
             try:
                 if isinstance(one, BadRecord):
                     raise one
+                if self._lacks_last_answer(conversation):
+                    results.append(_left_out(NO_LABEL))
+                    continue
                 tokens = self._tokens(one[0], located, tokenizer)
                 if len(tokens.ids) <= self.longest:
                     results.append(self._example(conversation, tokens, one[1]))
@@ -60,6 +63,11 @@ class ChatEncoder(RecordEncoder):
             except BadRecord as error:
                 results.append(error)
         return results
+
+    def _lacks_last_answer(self, conversation: Conversation) -> bool:
+        """An earlier answer is only context for the question that ends it."""
+        is_open = conversation.messages[-1]["role"] == "user"
+        return is_open and self.train_on == "last" and self.template.edition > 1
 
     def _attempt(self, conversation: Conversation) -> tuple[str, list[Span]] | BadRecord:
         try:

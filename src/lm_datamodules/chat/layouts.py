@@ -30,6 +30,7 @@ _MARKS = {
     "train": False,
     "training": False,
     "trainable": False,
+    "label": False,
     "masked": True,
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
@@ -100,6 +101,8 @@ def parse_conversation(record: Any, edition: int = 2) -> Conversation | None:
     elif system and edition > 1 and first["content"].strip() != _text(system).strip():
         raise bad_record('its "system" field and its system turn differ', "Keep one of them")
     if edition > 1:
+        if unread := _unread_field(record):
+            raise bad_record(f'its "{unread}" would be left out of the conversation', _TRANSFORM)
         if read[-1].message["role"] == "assistant" and (fault := label_fault(record)):
             raise bad_record(*fault)
         prompt = _with_calls_joined(read[:prompt_turns])
@@ -121,6 +124,18 @@ def parse_conversation(record: Any, edition: int = 2) -> Conversation | None:
     variables = _json_field(record, "chat_template_kwargs", dict)
     own = json.dumps({k: v for k, v in variables.items() if v is not None}) if variables else "{}"
     return Conversation(messages, tools or None, muted, prompt_turns, calls_as_text, own)
+
+
+def _unread_field(record: Mapping[str, Any]) -> str | None:
+    """A part of the question that the record's layout has no place for."""
+    if any(record.get(key) is not None for key in TURNS):
+        return None
+    has_prompt = record.get("completion", record.get("response")) and record.get("prompt")
+    asked = str(has_prompt or record.get("input") or record.get("context") or "")
+    parts = ("instruction", "input", "context") if has_prompt else ("context",)
+    texts = {key: record[key].strip() for key in parts if isinstance(record.get(key), str)}
+    is_text = not is_turns(has_prompt)
+    return next((key for key, text in texts.items() if is_text and text not in asked), None)
 
 
 def _answer_is_chosen(record: Mapping[str, Any]) -> bool:

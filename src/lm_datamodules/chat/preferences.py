@@ -7,8 +7,11 @@ from ..sources.turns import TAKE_THE_GOOD, TURNS, is_turns
 
 
 def preference_fault(record: Mapping[str, Any], answer_is_chosen: bool) -> tuple[str, str] | None:
-    """The cause and the fix, if the record has a pair of answers that its turns lack."""
-    if record.get("chosen") is None or record.get("rejected") is None or answer_is_chosen:
+    """The cause and the fix, if the record has a chosen answer that its turns lack."""
+    if record.get("chosen_response") is not None:
+        fix = 'lambda r: {"prompt": r["prompt"], "completion": r["chosen_response"]}'
+        return 'it is preference data, with "chosen_response"', TAKE_THE_GOOD + fix
+    if not isinstance(record.get("chosen"), str | list | tuple | Mapping) or answer_is_chosen:
         return None
     chosen = record["chosen"]
     key = next((key for key in TURNS if record.get(key) is not None), None)

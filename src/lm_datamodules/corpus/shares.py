@@ -41,4 +41,4 @@ def _slice(array: Callable[[], Any], start: int, stop: int) -> Any:
 
 def _ends(all_ends: Callable[[], Any], start: int, stop: int) -> NDArray[np.int64]:
     ends = np.asarray(all_ends()).astype(np.int64, copy=False)
-    return np.append(ends[(start < ends) & (ends < stop)], stop) - start
+    return np.asarray(np.append(ends[(start < ends) & (ends < stop)], stop) - start)

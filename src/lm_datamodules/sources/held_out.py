@@ -1,6 +1,7 @@
 """Splitting a source by a seeded hash of each document, so that duplicates never straddle."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -14,14 +15,30 @@ from .formats.columns import spellings_of
 
 # In characters. A longer file is a book or a shard, and a corpus may have too few to hold one out.
 LONG_FILE = 100_000
+# A space beside a letter, or a script that may have no spaces.
+_PROSE = re.compile(r"[a-zA-Z]\s|\s[a-zA-Z]|[^\x00-\x7f]")
 
 
 def text_to_hash(record: Any, column: str) -> str:
-    """What holds a record out before it is transformed: its `column`, or else all of it."""
+    """What holds a record out before it is transformed: its `column`, or else its prose."""
     names = spellings_of(column, [*map(str, record)]) if isinstance(record, Mapping) else []
-    value = next(filter(None, (record[name] for name in names)), record)
+    value = next(filter(None, (record[name] for name in names)), None) or _prose_of(record)
     text = value if isinstance(value, str) else json.dumps(_in_order(value), default=_as_json)
     return text.encode(errors="replace").decode()
+
+
+def _prose_of(record: Any) -> Any:
+    """Without ids, URLs, dates and scores, which would part the copies of a document."""
+    if not isinstance(record, Mapping):
+        return record
+    prose = {name: one for name, one in record.items() if _holds_prose(one)}
+    return prose or record
+
+
+def _holds_prose(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_prose, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and bool(_PROSE.search(value))
 
 
 def _in_order(value: Any) -> Any:

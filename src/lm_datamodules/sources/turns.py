@@ -21,7 +21,7 @@ def is_turns(value: Any) -> bool:
 def label_fault(record: Mapping[str, Any]) -> tuple[str, str] | None:
     """The cause and the fix, if the record's answer is labelled as a bad one."""
     for key in LABELS:
-        if str(record.get(key)).strip().lower() == "false":
-            function = f'lambda r: None if str(r["{key}"]).lower() == "false" else r'
+        if str(record.get(key)).strip().lower() in ("false", "0"):
+            function = f'lambda r: None if str(r["{key}"]).lower() in ("false", "0") else r'
             return f'"{key}" is false, which marks a bad answer', TAKE_THE_GOOD + function
     return None
