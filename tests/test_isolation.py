@@ -106,7 +106,7 @@ class Own(LightningModule):
 
 
 class Strict(Own):
-    def forward(self, input_ids, labels, position_ids, use_cache):
+    def forward(self, input_ids, labels, position_ids, use_cache, num_items_in_batch):
         return self.model(input_ids, labels=labels, position_ids=position_ids, use_cache=use_cache)
 
     def loss(self, batch):
@@ -146,7 +146,7 @@ def test_a_plain_loop_is_refused_and_has_a_right_way(path, to_flash, kind):
         next(batches)
     keep_documents_apart(flash)
     batch = next(data_of(path, chunking=Packed(isolate_documents=True)).iter_batches())
-    assert set(batch) == {"input_ids", "labels", "position_ids", "use_cache"}
+    assert set(batch) == {"input_ids", "labels", "position_ids", "use_cache", "num_items_in_batch"}
     # PEFT calls forward itself, and so passes by the model's hooks.
     for call in (flash, flash.forward, copy.deepcopy(flash)):
         torch.testing.assert_close(call(**batch).logits, sdpa(**batch).logits, atol=1e-3, rtol=0)

@@ -34,7 +34,7 @@ def git(*arguments):
 
 
 def tokens_in(cache):
-    files = (path for kind in ("tokens", "plans") for path in (cache / kind).rglob("*"))
+    files = (cache / "tokens").rglob("*")
     return {path: path.stat().st_mtime_ns for path in files if path.is_file()}
 
 
@@ -73,9 +73,9 @@ def rows(written, cache, hub, name):
 
 @each(CASES)
 def test_a_run_resumes_to_the_same_rows(written, rows, name):
-    case = case_of(written, name)
-    assert release.resumed_rows(release.build(case), written / f"{name}.ckpt") == rows["resumed"]
-    assert release.held_out_rows(release.build(case)) == rows["held_out"]
+    data = release.build(case_of(written, name))
+    assert release.resumed_rows(data, written / f"{name}.ckpt") == rows["resumed"]
+    assert release.held_out_rows(data) == rows["held_out"]
 
 
 @each(CASES)

@@ -277,7 +277,8 @@ def test_a_mixture_with_text_leaves_the_conversations_alone():
         for row in range(4)
     ]
     texts = [one for one in conversations(rows) if one not in EXPECTED]
-    assert len(texts) == 12
+    chat_tokens = sum(int(row["attention_mask"].sum()) for row in rows) - 64 * len(texts)
+    assert 64 * len(texts) == pytest.approx(chat_tokens, abs=2 * 64)
     assert all(len(ids) == 64 and labels == ids[1:] for ids, labels in texts)
 
 

@@ -69,7 +69,8 @@ def test_a_checkpoint_brings_its_datamodules_tokenizer(text_file, kind):
 
 def test_a_checkpoint_in_half_precision_with_a_named_tokenizer(folder, text_file):
     model = CausalLM(folder)
-    checkpoint = checkpoint_of(model, TextFilesDM(text_file, tokenizer="byte", seq_len=16))
+    data = TextFilesDM(text_file, tokenizer="byte", seq_len=16, allow_other_tokenizer=True)
+    checkpoint = checkpoint_of(model, data)
     model.model.save_pretrained(folder)
     flags = "--dtype=bfloat16", f"--tokenizer={folder}", "--allow_other_tokenizer"
     assert score(checkpoint, text_file, *flags) == named(

@@ -56,7 +56,7 @@ RELEASED = {
     ),
     "characters": (
         ["d9fe0f15757c90e5:0+26469", "15865939bfa73c3f:0+99", "15865939bfa73c3f:0+99"],
-        "e74447c0b1c14cfd",
+        "5e7af51036826018",  # less the rows with no target
         [
             "has 69 records with no target",
             "cut 604 records of 1,300",

@@ -71,7 +71,9 @@ def test_other_data_is_refused_or_started_afresh(path, stopped, change, named, c
     assert "Starting this data from its beginning" in caplog.text
     # Left in the configuration, it does not restart the data again.
     then = fit(numbered_data(path, **change), "5.ckpt", max_steps=7)
-    assert first + then == order(path, 4, **change)
+    assert first + then == fit(numbered_data(path, **change), stopped, max_steps=7)
+    is_shuffled_alike = change.keys() & {"seed", "shuffle"}
+    assert (first + then == order(path, 4, **change)) == bool(is_shuffled_alike)
 
 
 def test_one_changed_token_is_noticed_even_under_another_class(path, stopped):
@@ -115,8 +117,8 @@ def test_a_checkpoint_with_no_data_state(path):
 
 
 def test_a_state_from_a_later_release_is_refused(path):
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
-        numbered_data(path).load_state_dict({"format": 2})
+    with pytest.raises(ValueError, match="format 99.*Upgrade"):
+        numbered_data(path).load_state_dict({"format": 99})
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -327,7 +329,7 @@ def test_iter_batches_resumes_at_any_batch_size(path, workers):
     batches = data.iter_batches()
     assert [numbers_of(next(batches)) for _ in range(2)] == [rows[:2], rows[2:4]]
     torch.save(data.state_dict(), "data.pt")
-    assert numbers_of(next(data.iter_batches())) == rows[4:6]
+    assert numbers_of(next(data.iter_batches(peek=True))) == rows[4:6]
     data.load_state_dict(torch.load("data.pt", weights_only=True))
     assert numbers_of(next(batches)) == rows[4:6]
     other = numbered_data(path, batch_size=3)

@@ -172,15 +172,18 @@ class TestTheTrainersOwnSettings:
         checkpoint = torch.load("last.ckpt")
         del checkpoint["TextFilesDM"]
         torch.save(checkpoint, "bare.ckpt")
-        assert fit(make(), model(), "bare.ckpt") == unbroken(make())
+        with pytest.raises(ValueError, match="has no data state"):
+            fit(make(), model(), "bare.ckpt")
+        assert fit(make(on_data_change="restart"), model(), "bare.ckpt") == unbroken(make())
 
 
-def test_two_optimizer_steps_for_each_batch(tmp_path):
+def test_two_optimizer_steps_for_each_step(tmp_path):
     class Twice(ByHand):
-        def training_step(self, batch):
+        def training_step(self, batch, batch_idx):
             self.manual_backward(Recorder.training_step(self, batch))
-            self.optimizers().step()
-            self.optimizers().step()
+            if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:
+                self.optimizers().step()
+                self.optimizers().step()
 
     make, logger = partial(single, tmp_path, stages=STAGES), CSVLogger(".", version=0)
     first = fit(make(), Twice(), max_epochs=1)

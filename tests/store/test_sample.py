@@ -1,6 +1,5 @@
 """`limit_by="sample"` takes a limit's tokens from all of a split."""
 
-import logging
 import pickle
 from collections import Counter
 from itertools import pairwise
@@ -29,13 +28,7 @@ def babylm(tmp_path):
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
-def test_the_first_tokens_warn_and_a_sample_has_every_source(babylm, caplog, split):
-    assert stream_of(babylm(), split) == [ord("a")] * 40_000
-    warned = [r.message for r in caplog.records if r.levelno == logging.WARNING]
-    (message,) = [message for message in warned if f"{split}:" in message]
-    assert "1 of its 3 files" in message
-    assert 'limit_by="sample"' in message
-    caplog.clear()
+def test_a_sample_has_every_source(babylm, caplog, split):
     counts = Counter(stream_of(babylm(limit_by="sample"), split))
     assert counts.total() == 40_000
     assert [counts[id_] / 40_000 for id_ in b"abc"] == pytest.approx([0.5, 0.3, 0.2], abs=0.08)

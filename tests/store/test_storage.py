@@ -86,5 +86,5 @@ def test_dropped_records(tmp_path, monkeypatch, batch_size, block, limit, text, 
     assert (store.skipped, store.filtered) == (skipped, filtered)
     shard = json.loads((recipe.folder(tmp_path) / "manifest.json").read_text())["shards"][0]
     assert ("filtered" in shard) == bool(filtered)
-    summary = ChunkedDataset(store, Packed(), Layout(2, 0, 0, None, 0, tmp_path), "hf").summary()
+    summary = ChunkedDataset(store, Packed(), Layout(2, 0, 0, None, 0, tmp_path, 2), "hf").summary()
     assert (f"{filtered} records dropped by transform" in summary) == bool(filtered)

@@ -10,6 +10,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import huggingface_hub.constants
 import torch
 
 context = multiprocessing.get_context("forkserver")
@@ -83,6 +84,8 @@ def _main(sender, environment, function, args):
     from lightning.pytorch.utilities import rank_zero_only
 
     rank_zero_only.rank = int(os.environ.get("RANK", 0))
+    # Likewise this, under whichever test started the server.
+    huggingface_hub.constants.HF_HUB_OFFLINE = "HF_HUB_OFFLINE" in os.environ
     if "HF_ENDPOINT" in os.environ:
         from .hub import point_libraries_at
 

@@ -144,6 +144,9 @@ class CausalLM(LightningModule):
         finally:
             self._auxiliary = None
         items = batch.get("num_items_in_batch") if isinstance(batch, Mapping) else None
+        is_planned = getattr(self._from_datamodule("_progress"), "fit", None)
+        if not (is_planned or self.trainer.strategy.handles_gradient_accumulation):
+            items = None  # A loader alone knows nothing of the Trainer's accumulation.
         added = None if auxiliary is None else auxiliary.value
         step_mean = add_callback(self.trainer, StepMean)
         loss, mean = step_mean.add(self.trainer, losses, scored, items, added)
