@@ -9,6 +9,7 @@ from pathlib import Path
 import datasets
 import huggingface_hub
 from huggingface_hub import close_session, constants
+from transformers.utils import hub as transformers_hub
 
 
 def point_libraries_at(address, set_attribute):
@@ -16,6 +17,8 @@ def point_libraries_at(address, set_attribute):
     set_attribute(constants, "ENDPOINT", address)
     set_attribute(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     set_attribute(huggingface_hub.hf_api.api, "endpoint", address)
+    if hasattr(transformers_hub, "_hf_api"):  # it keeps the address that it first saw
+        set_attribute(transformers_hub, "_hf_api", None)
     set_attribute(datasets.config, "HF_ENDPOINT", address)
     set_attribute(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     # This would ask another host for figures that nothing here reads.
