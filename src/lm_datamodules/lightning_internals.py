@@ -103,6 +103,16 @@ def steps_taken(trainer: Trainer) -> int:
     return int(min(batches.started, batches.processed))
 
 
+def ends_step(trainer: Trainer) -> bool:
+    """Whether the optimizer steps after the batch that is being trained on."""
+    return not trainer.fit_loop._should_accumulate()
+
+
+def validation_interval(trainer: Trainer) -> int | float | None:
+    """In batches, or as a share of an epoch. None if it is a time."""
+    return None if trainer._val_check_time_interval is not None else trainer.val_check_interval
+
+
 def fetches_for_itself(trainer: Trainer) -> bool:
     step = trainer.lightning_module.training_step
     return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
@@ -213,10 +223,10 @@ def resize_epoch(trainer: Trainer, length: int) -> None:
         return
     loop.max_batches = length
     loop._combined_loader.limits = [length]
-    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
-        trainer.val_check_batch = max(1, int(length * trainer.val_check_interval))
-    elif isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch:
-        trainer.val_check_batch = min(trainer.val_check_interval, length)
+    if isinstance(interval := validation_interval(trainer), float):
+        trainer.val_check_batch = max(1, int(length * interval))
+    elif isinstance(interval, int) and trainer.check_val_every_n_epoch:
+        trainer.val_check_batch = min(interval, length)
     iter(loop._data_fetcher)
 
 
@@ -251,7 +261,7 @@ def set_limits(trainer: Trainer, max_steps: int, max_epochs: int) -> None:
 def is_about_to_log(trainer: Trainer) -> bool:
     """Whether the loggers get what is logged at the end of this training batch."""
     is_due = trainer._logger_connector.should_update_logs or getattr(trainer, "fast_dev_run", False)
-    return bool(is_due) and not trainer.fit_loop._should_accumulate()
+    return bool(is_due) and ends_step(trainer)
 
 
 def will_save(saver: ModelCheckpoint, trainer: Trainer, moment: str) -> bool:

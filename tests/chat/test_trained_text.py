@@ -282,3 +282,12 @@ def test_text_beside_the_layout_is_refused(record, cause):
 def test_a_last_question_with_no_answer_trains_on_no_earlier_one():
     data = data_of([chat("One", "context only", "Two"), chat("One", "kept")], train_on="last")
     assert ["kept" in data.decode(row["labels"]) for row in data.train_dataset] == [True]
+
+
+def test_tools_among_the_variables_select_the_template_for_tools():
+    tokenizer = small_tokenizer()
+    tokenizer.chat_template = {"default": PLAIN, "tool_use": "{{ tools | tojson }}" + PLAIN}
+    data = ChatDM([chat("q", "a")], tokenizer=tokenizer, split=(1, 0))
+    data.template_kwargs = {"tools": [TOOL]}
+    wanted = tokenizer.apply_chat_template(chat("q", "a"), tools=[TOOL])["input_ids"]
+    assert data.train_dataset[0]["input_ids"].tolist() == wanted

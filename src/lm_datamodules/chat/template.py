@@ -81,9 +81,12 @@ class ChatTemplate:
 
     def _finder(self, conversation: Conversation) -> SpanFinder:
         with_tools = bool(conversation.tools)
-        source = self.source_with_tools if with_tools else self.source
+        tools = self.variables.get("tools")
         if (own := conversation.variables) != "{}":
-            own = json.dumps(self.shield.hide(json.loads(own)))
+            variables = self.shield.hide(json.loads(own))
+            own, tools = json.dumps(variables), variables.get("tools", tools)
+        selects_tools = with_tools or (tools is not None and self.edition > 1)
+        source = self.source_with_tools if selects_tools else self.source
         return _finder(source, self._variables_json, own, with_tools)
 
     def _inputs(self, conversation: Conversation) -> tuple[SpanFinder, list[Message], Any]:

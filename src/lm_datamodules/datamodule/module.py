@@ -477,7 +477,8 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     def _workers(self) -> Workers:
         if self.trainer is None or self._running is None:
-            return Workers(self.num_workers, torch.cuda.is_available())
+            # Pinning would start CUDA, after which no process could be forked to use it.
+            return Workers(self.num_workers, torch.cuda.is_initialized())
         return Workers(self.num_workers, self.trainer.strategy.root_device.type == "cuda")
 
     def _needed(self, stage: str | None) -> list[str]:

@@ -108,7 +108,7 @@ class StagedFit(StagedRun):
 
     def nominal_length(self, ranks: int, batch_size: int) -> int:
         """What Lightning checks its intervals against, before the first epoch is planned."""
-        interval = self.trainer.val_check_interval
+        interval = internals.validation_interval(self.trainer)
         batches = sum(leg.steps * leg.accumulation for leg in self.legs)
         return max(1, batches, interval if isinstance(interval, int) else 0)
 
@@ -166,7 +166,7 @@ class StagedFit(StagedRun):
             # A step may move the Trainer's count by any number.
             self._ahead = self.steps_taken - self.trainer.global_step
             self._set_limits()
-        interval = self.trainer.val_check_interval
+        interval = internals.validation_interval(self.trainer)
         if isinstance(interval, int):
             ends_stage = self.step == self.steps_of_stage(self.step - 1).stop
             self._validate(has_stepped and (ends_stage or self.step % interval == 0))
@@ -177,7 +177,10 @@ class StagedFit(StagedRun):
 
     def _validate(self, is_due: bool) -> None:
         """A whole `val_check_interval` counts optimizer steps, where Lightning counts batches."""
-        if isinstance(self.trainer.val_check_interval, int) and self.trainer.val_check_batch:
+        if (
+            isinstance(internals.validation_interval(self.trainer), int)
+            and self.trainer.val_check_batch
+        ):
             self.trainer.val_check_batch = 1 if is_due else sys.maxsize
 
     def _set_limits(self) -> None:

@@ -65,9 +65,7 @@ class BatchLoader(DataLoader[Batch]):
         coming = _up_to_the_end(draws, self.sampler)
         ahead = (_read_ahead if dataset.is_remote else read_in_blocks)(dataset, coming)
         batches = chain(ahead, map(dataset.__getitem__, draws))
-        yield from (
-            map(_pinned, batches) if self.pin_memory and torch.cuda.is_available() else batches
-        )
+        yield from map(_pinned, batches) if self.pin_memory else batches
 
 
 class EpochLoader(BatchLoader):

@@ -150,7 +150,8 @@ class CausalLM(LightningModule):
         added = None if auxiliary is None else auxiliary.value
         step_mean = add_callback(self.trainer, StepMean)
         loss, mean = step_mean.add(self.trainer, losses, scored, items, added)
-        self.log("train/loss", mean, prog_bar=True, batch_size=len(losses))
+        if mean is not None:
+            self.log("train/loss", mean, prog_bar=True, batch_size=len(losses))
         sources = batch.get("source_index") if isinstance(batch, Mapping) else None
         if sources is not None and any(names := self._from_datamodule("source_names") or ()):
             by_source = add_callback(self.trainer, SourceLosses)

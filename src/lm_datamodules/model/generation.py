@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..forward.models import Logits, context_length
+from ..forward.models import Logits, context_length, is_sharded
+from ..loading.ranks import in_process_group
 
 
 def continue_prompts(
@@ -17,9 +18,17 @@ def continue_prompts(
     """The new ids of each prompt, up to EOS and without it."""
     ids = inputs["input_ids"]
     mask = inputs.get("attention_mask", torch.ones_like(ids))
+    # A pass through sharded weights waits for all ranks, so none may stop before the others.
+    in_step = is_sharded(network) and in_process_group()
     if not hasattr(network, "generation_config"):
-        prompts = (row[kept.bool()] for row, kept in zip(ids, mask, strict=True))
-        return [_continue_one(Logits(network), row, max_new_tokens, eos_id) for row in prompts]
+        prompts = [row[kept.bool()] for row, kept in zip(ids, mask, strict=True)]
+        most = torch.tensor(len(prompts), device=ids.device)
+        if in_step:
+            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+        prompts += prompts[:1] * (int(most) - len(prompts))
+        stop_id, logits = None if in_step else eos_id, Logits(network)
+        rows = [_continue_one(logits, row, max_new_tokens, stop_id) for row in prompts]
+        return [list(takewhile(lambda i: i != eos_id, row)) for row in rows[: len(ids)]]
 
     width = ids.shape[1]
     if (context := context_length(network)) and width + max_new_tokens > context:
@@ -34,6 +43,7 @@ def continue_prompts(
         attention_mask=mask,
         max_new_tokens=max_new_tokens,
         do_sample=False,
+        synced_gpus=in_step or None,
         eos_token_id=ends or None,
         pad_token_id=ends[0] if ends else None,
     )
