@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import os
 import pickle
 import re
 import shutil
@@ -313,6 +315,41 @@ def test_a_mixtures_storage_options_open_its_exports(s3, notes, monkeypatch):
     copy = MixtureDM({"a": TokenFilesDM(f"{s3.url}/a")}, storage_options=options)
     assert_same(original, copy, ["train"])
     assert "dummy" not in repr([copy, copy.hparams, copy.state_dict()])
+
+
+@pytest.mark.parametrize("layout", ["lm-datamodules", "nanogpt"])
+def test_a_file_system_with_no_hard_links(notes, monkeypatch, layout):
+    def link(*paths):
+        raise PermissionError("Operation not permitted")
+
+    (original := TextFilesDM(notes, **BYTES)).export("linked", format=layout)
+    monkeypatch.setattr("os.link", link)
+    original.export("plain", format=layout)
+    ours, theirs = (
+        {f.name: f.read_bytes() for f in Path(one).glob("*.*")} for one in ("plain", "linked")
+    )
+    assert ours == theirs
+    run("verify", "plain")
+    with pytest.raises(UserError, match="already holds"):
+        original.export("plain", format="megatron")
+
+
+def export_until_killed(notes):
+    os.fsync = lambda file: Path("out/train.bin").exists() and os._exit(0)
+    TextFilesDM(notes, **BYTES).export("out", format="nanogpt")
+
+
+def test_a_rerun_removes_what_a_killed_export_left(notes):
+    (
+        killed := multiprocessing.get_context("fork").Process(
+            target=export_until_killed, args=[notes]
+        )
+    ).start()
+    killed.join()
+    assert [*Path("out").glob("*.tmp")]
+    TextFilesDM(notes, **BYTES).export("out", format="nanogpt")
+    assert not [*Path("out").glob("*.tmp")]
+    run("verify", "out")
 
 
 def test_the_example(s3, notes, cache):

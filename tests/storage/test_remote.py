@@ -90,6 +90,16 @@ def test_a_write_is_whole_and_may_be_create_only(s3, size):
     assert locate(s3.url).names() == ["file"]
 
 
+def test_a_large_file_is_sent_once_and_never_copied(s3):
+    """S3 copies at most 5 GiB."""
+    content = os.urandom(2**24 + 1)
+    with s3.behind_proxy(throttle=1, match="partNumber=2", times=2) as proxy:
+        write(locate(s3.url) / "file", content, overwrite=False)
+        sent = [target.partition("?") for method, target, _ in proxy.log() if method == "PUT"]
+    assert [path.rpartition("/")[2] for path, *_ in sent] == ["file"] * (3 + 2)
+    assert s3.store.get("file").bytes() == content
+
+
 def test_neighbours_share_a_request(web):
     ids = ids_at(locate(f"{web.url}/ids.bin"))
     spans = [slice(50, 60), slice(0, 10), slice(10, 21), slice(20, 30)]
@@ -113,6 +123,7 @@ def test_a_lasting_fault_names_the_url_and_no_secret(web, fault):
     file = locate(url, QUICK | {"client_options": {"read_timeout": "100ms"}})
     with pytest.raises(UserError, match=f"{web.url}/ids.bin") as caught:
         np.asarray(ids_at(file)[5:5000])
+    assert ("honour Range" in str(caught.value)) == (fault == "ignore_range")
     shown = [*traceback.format_exception(caught.value), str(file), repr(file)]
     assert "hunter" not in "".join(shown)
     assert web.log()[0][1] == "/ids.bin?sig=hunter33"

@@ -39,6 +39,11 @@ class Faults:
     ignore_range: float = 0  # the reply is 200, with the whole object
     stall: float = 0  # the reply comes after `stall_seconds`
     stall_seconds: float = 3600
+    status: int = 0  # what `throttle` answers, if not those two in turn
+    retry_after: str = ""  # that header, for `throttle`
+    is_down: bool = False  # connections are closed, and new ones refused
+    bare: bool = False  # a folder's files have no ETag and no date
+    missing: int = 404  # the status for a file that the folder lacks
     match: str = ""  # only requests whose "METHOD /target" holds this pattern meet a fault
     times: int | None = None  # no more faults than this
     seed: int = 0
@@ -82,6 +87,7 @@ class Server:
     def __init__(self, upstream):
         self.address = urlsplit(upstream) if upstream.startswith("http://") else None
         self.folder = Path(upstream).resolve()
+        self.writers = set()
         self.set()
         self.reset()
 
@@ -100,17 +106,28 @@ class Server:
 
     async def run(self):
         server = await asyncio.start_server(self.connection, "127.0.0.1", 0, backlog=4096)
-        print(server.sockets[0].getsockname()[1], flush=True)
+        print(port := server.sockets[0].getsockname()[1], flush=True)
         commands = asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(commands)
         await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
         async for line in commands:
             method, arguments = json.loads(line)
-            print(json.dumps(getattr(self, method)(**arguments)), flush=True)
+            answer = getattr(self, method)(**arguments)
+            if self.faults.is_down:
+                server.close()
+                for writer in self.writers:
+                    writer.transport.abort()
+            elif not server.is_serving():
+                server = await asyncio.start_server(
+                    self.connection, "127.0.0.1", port, backlog=4096
+                )
+            print(json.dumps(answer), flush=True)
 
     async def connection(self, reader, writer):
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError, EOFError):
             stack.callback(writer.close)
+            self.writers.add(writer)
+            stack.callback(self.writers.remove, writer)
             upstream = None
             if self.address:
                 host, port = self.address.hostname, self.address.port
@@ -133,7 +150,11 @@ class Server:
         if fault == "drop":
             return False
         if fault == "throttle":
-            writer.write(_reply(("503 Slow Down", "429 Too Many Requests")[counter[fault] % 2]))
+            status, wait = (
+                self.faults.status or (503, 429)[counter[fault] % 2],
+                self.faults.retry_after,
+            )
+            writer.write(_reply(f"{status} No", headers=[f"Retry-After: {wait}"] * bool(wait)))
             return True
         if fault == "ignore_range":
             # A signature may cover the header, so the request goes unsigned.
@@ -176,13 +197,14 @@ class Server:
         if method not in ("GET", "HEAD"):
             return _reply("405 Method Not Allowed"), b""
         if not (path.is_file() and path.is_relative_to(self.folder)):
-            return _reply("404 Not Found"), b""
+            return _reply(f"{self.faults.missing} Not Found"), b""
         stat = path.stat()
         size, tag = stat.st_size, f'"{stat.st_mtime_ns:x}-{stat.st_size:x}"'
         if _header(head, "if-match") not in (None, "*", tag):
             return _reply("412 Precondition Failed"), b""
         status, start, stop = "200 OK", 0, size
         headers = [f"ETag: {tag}", f"Last-Modified: {formatdate(stat.st_mtime, usegmt=True)}"]
+        headers *= not self.faults.bare
         if wanted := _header(head, "range"):
             first, last = wanted.removeprefix("bytes=").split("-")
             start = int(first) if first else max(size - int(last), 0)

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, SaveConfigC
 from ..datamodule.checkpoints import read_checkpoint
 from ..errors import UserError
 from ..lightning_internals import checkpoint_being_loaded, wraps_weights
-from ..terminal import without_secrets
+from ..storage.urls import public_options, without_secrets
 from .base import ConfigCLI, config_mistakes, follow_model, require
 from .mistakes import PROGRAM
 from .predictions import PredictionsFile
@@ -33,7 +33,10 @@ def _scrubbed(value: Any) -> Any:
     if isinstance(value, Namespace):
         return Namespace(**_scrubbed(vars(value)))
     if isinstance(value, dict):
-        return {k: None if k == "storage_options" else _scrubbed(v) for k, v in value.items()}
+        return {
+            name: public_options(one) if name == "storage_options" else _scrubbed(one)
+            for name, one in value.items()
+        }
     if isinstance(value, list):
         return list(map(_scrubbed, value))
     return without_secrets(value) if isinstance(value, str) else value

@@ -11,7 +11,7 @@ from lightning.fabric.utilities.data import AttributeDict
 from ..errors import UserError
 from ..tokenization import Tokenizer, load_tokenizer
 from ..tokenization.loading import snapshot
-from .hparams import NOT_SAVED, plain
+from .hparams import NOT_SAVED, plain_argument
 from .options import Options
 
 # A subclass may well have attributes of its own by these names, so they count only if passed.
@@ -49,7 +49,7 @@ class Arguments(Options):
         kept = {name for name in args if isinstance(name, str)}
         for values in (vars(one) if isinstance(one, Namespace) else one for one in args):
             if isinstance(values, Mapping):
-                dict.update(saved, {name: plain(value) for name, value in values.items()})
+                dict.update(saved, {n: plain_argument(n, value) for n, value in values.items()})
                 kept.update(values)
         ignored = [ignore] if isinstance(ignore, str) else ignore or ()
         for name in list(saved):
@@ -95,8 +95,7 @@ class Arguments(Options):
                     f"load_from_checkpoint(path, {name}=...)."
                 )
         # Saved, but not logged: a logger refuses a name that the model has too, such as `seed`.
-        saved = _Hyperparameters({name: plain(value) for name, value in arguments.items()})
-        saved.pop("storage_options", None)
+        saved = _Hyperparameters({n: plain_argument(n, value) for n, value in arguments.items()})
         vars(saved)["_owner"], vars(self)["_hparams"] = self, saved
 
     def _configure(self, given: dict[str, Any]) -> None:
@@ -124,7 +123,7 @@ class Arguments(Options):
         if name == "tokenizer" and self._given_tokenizer:
             value = snapshot(self._given_tokenizer) or NOT_SAVED
         if name in (saved := vars(self)["_hparams"]):
-            dict.__setitem__(saved, name, plain(value))
+            dict.__setitem__(saved, name, plain_argument(name, value))
 
     def _options(self) -> Options:
         """A copy of the keywords that every DataModule takes."""
@@ -147,8 +146,7 @@ class _Hyperparameters(AttributeDict):
             value = getattr(owner, name)
         elif owner is not None and owner._is_made and name in vars(owner):
             setattr(owner, name, value)
-        super().__setitem__(name, plain(value))
-        self.pop("storage_options", None)
+        super().__setitem__(name, plain_argument(name, value))
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         for name, value in dict(*args, **kwargs).items():

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..chunking import Chunking
 from ..errors import UserError
 from ..loading.stages import Stage
-from ..storage.urls import is_url, without_secrets
+from ..storage.urls import is_url, public_options, without_secrets
 
 T = TypeVar("T")
 
@@ -46,6 +46,10 @@ def plain(value: object) -> Any:
         members = [plain(item) for item in value]
         return NOT_SAVED if NOT_SAVED in members else members
     return NOT_SAVED
+
+
+def plain_argument(name: str, value: object) -> Any:
+    return plain(public_options(value) if name == "storage_options" else value)
 
 
 def revive(argument: str, value: object, base: type[T]) -> T:

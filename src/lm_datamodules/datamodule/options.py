@@ -86,7 +86,7 @@ class Options:
             in a new shuffle.
         num_workers: Loader processes. Reading a batch is faster than sending it through a pipe.
         storage_options: Credentials and settings for URLs, where the environment's will not do.
-            They are never saved.
+            Keys, tokens and headers are never saved.
         cache_dir: By default, $LM_DATAMODULES_CACHE, or else the user's cache folder.
     """
 

@@ -4,16 +4,20 @@ import base64
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urlsplit
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote
 
 from ..errors import MissingFileError, UserError, first_line
+from ..terminal import split_url, text_without_secrets
 from .runtime import runtime
-from .urls import without_secrets
+from .server import Server, is_passing, status_of
+from .urls import SECRET_NAME
+
+T = TypeVar("T")
 
 _STORES = {
     **dict.fromkeys(["s3", "s3a"], "S3Store"),
@@ -30,7 +34,8 @@ _S3_NAMES = {
     "region_name": "region",
     "requester_pays": "request_payer",
 }
-_RETRIES = {"max_retries": 10, "retry_timeout": 120}
+_RETRIES = {"max_retries": 10**6, "retry_timeout": 300}
+_BACKOFF = {"init_backoff": 0.1, "max_backoff": 15, "base": 2}
 # No limit on a whole request, which may be a large one: only on silence.
 _TIMEOUTS = {"connect_timeout": "10s", "read_timeout": "30s", "timeout": "1h"}
 _HUB_REPOSITORY = re.compile(r"hf://((?:datasets/|spaces/|buckets/)?[^/@]+/[^/@]+)(?:@([^/]+))?")
@@ -38,6 +43,14 @@ _HUB_REPOSITORY = re.compile(r"hf://((?:datasets/|spaces/|buckets/)?[^/@]+/[^/@]
 
 class RemoteError(UserError, OSError):
     """A request that failed for good."""
+
+
+class DeniedError(RemoteError, PermissionError):
+    """A 403. To those who may not list a bucket, it is also the answer for a missing key."""
+
+
+class OutageError(RemoteError):
+    """The retries ran out, so nothing is known of the object."""
 
 
 class Version(NamedTuple):
@@ -54,25 +67,32 @@ class Access:
     options: dict[str, Any]
     query: str = ""
     login: str = ""
+    # The URL as it was given, but for its login and query.
+    given: str = ""
     opened: float = field(default_factory=time.time)
     seen: dict[str, Version] = field(default_factory=dict)
+    # Of the objects that have neither an ETag nor a date.
+    digests: dict[str, str] = field(default_factory=dict)
+    # A worker process must know that the address is right.
+    is_reached: bool = False
 
     def __post_init__(self) -> None:
         self.scheme = self.root.partition(":")[0]
         self.is_bucket = _STORES[self.scheme] != "HTTPStore"
         prefixes = ("AWS_", "GOOGLE_", "AZURE_", "HF_")
         usual = [item for item in os.environ.items() if item[0].startswith(prefixes)]
-        self._client_key = repr([self.root, self.options, self.query, self.login, usual])
+        self._server_key = repr([self.root, self.options, self.login, usual])
 
     def __getstate__(self) -> dict[str, Any]:
         # Requests under way add to it.
         return vars(self) | {"seen": self.seen.copy()}
 
-    def client(self) -> Any:
-        clients = runtime().clients
-        if self._client_key not in clients:
-            clients.setdefault(self._client_key, self._connect())
-        return clients[self._client_key]
+    def client(self, url: str | None = None, *, retries_itself: bool = False) -> Any:
+        """obstore's store for `url`, which is the root unless given."""
+        clients, key = runtime().clients, (self._server_key, self.query, url, retries_itself)
+        if key not in clients:
+            clients.setdefault(key, self._connect(url or self.root, retries_itself))
+        return clients[key]
 
     def hub(self) -> Any:
         from huggingface_hub import HfFileSystem
@@ -80,39 +100,75 @@ class Access:
         given: dict[str, Any] = {name: self.options.get(name) for name in ("endpoint", "token")}
         return HfFileSystem(**given, skip_instance_cache=True)
 
+    async def send(
+        self, address: str, ask: Callable[[], Awaitable[T]], size: int | None = None
+    ) -> T:
+        """Every request goes through here. A read gives the `size` that it expects."""
+        with self.failures(address):
+            if self._server_key not in (servers := runtime().servers):
+                servers[self._server_key] = Server(
+                    self.root, self._retries(), self.client().client_options
+                )
+            server = servers[self._server_key]
+            server.is_reached |= self.is_reached
+            try:
+                return await server.send(ask, self._cause, size)
+            finally:
+                self.is_reached = server.is_reached
+
     @contextmanager
-    def failures(self, address: str, hint: str = "") -> Iterator[None]:
+    def failures(self, address: str) -> Iterator[None]:
         """The client's errors as `OSError`s. They may quote secrets, so none is chained."""
         try:
             yield
         except UserError:
             raise
         except Exception as error:
-            kind = type(error).__name__
-            if isinstance(error, FileNotFoundError) or kind == "NotFoundError":
+            name, status = type(error).__name__, status_of(error)
+            # obstore takes a 405 for a missing file.
+            if isinstance(error, FileNotFoundError) and status != 405:
                 raise MissingFileError(f"{address} does not exist. Check the URL.") from None
-            if kind in ("AlreadyExistsError", "PreconditionError"):
+            if name in ("AlreadyExistsError", "PreconditionError"):
                 raise FileExistsError(f"{address} exists already.") from None
-            if kind in ("PermissionDeniedError", "UnauthenticatedError"):
+            kind, hint = (
+                RemoteError,
+                "Check the URL, and the endpoint, region and storage_options=.",
+            )
+            if is_passing(error):
+                kind = OutageError
+                hint = "The retries ran out. Check the address, the connection and the server."
+            elif status in (401, 403):
+                kind = DeniedError if status == 403 else RemoteError
                 hint = "Check the credentials, in the environment or in storage_options=."
-            hint = hint or "Check the connection, and the endpoint, region and storage_options=."
-            raise RemoteError(f"{address}: {self._censored(first_line(error))}. {hint}") from None
+            elif re.search("Range request not supported|non-partial|Content-Range", str(error)):
+                hint = "The server must honour Range. Download the file, and pass its path."
+            raise kind(f"{address}: {self._cause(error)}. {hint}") from None
 
-    def _censored(self, text: str) -> str:
-        named = re.compile("key|secret|token|password|authorization|cookie", re.IGNORECASE)
-        usual = [item for item in os.environ.items() if item[0].startswith(("AWS_", "AZURE_"))]
-        secrets = [value for name, value in [*_leaves(self.options), *usual] if named.search(name)]
+    def _cause(self, error: Exception) -> str:
+        # obstore's first line says only that a request failed, and its details say why.
+        reason = re.search(r'message: "(.+)"|\b(TimedOut|IncompleteMessage)\b', str(error))
+        text = first_line(error) + (f" ({reason[1] or reason[2]})" if reason else "")
+        usual = {
+            name: one for name, one in os.environ.items() if name.startswith(("AWS_", "AZURE_"))
+        }
+        secrets = [
+            value for name, value in _leaves(self.options | usual) if SECRET_NAME.search(name)
+        ]
         secrets += [self.query, *(pair.partition("=")[2] for pair in self.query.split("&"))]
-        text = without_secrets(text)
+        text = text_without_secrets(text)
         for secret in secrets:
             if isinstance(secret, str) and len(secret) >= 6:
                 text = text.replace(secret, "***").replace(unquote(secret), "***")
         return text
 
-    def _connect(self) -> Any:
-        config, url = dict(self.options), self.root
-        client: dict[str, Any] = _TIMEOUTS | dict(config.pop("client_options", {}))
-        retries = _durations(_RETRIES | dict(config.pop("retry_config", {})))
+    def _retries(self) -> dict[str, Any]:
+        given = dict(self.options.get("retry_config", {}))
+        return _durations(_RETRIES | given | {"backoff": _BACKOFF | dict(given.get("backoff", {}))})
+
+    def _connect(self, url: str, retries_itself: bool) -> Any:
+        config = {name: one for name, one in self.options.items() if name != "retry_config"}
+        client: dict[str, Any] = _TIMEOUTS | _durations(config.pop("client_options", {}))
+        retries = self._retries() if retries_itself else {"max_retries": 0}
         headers = {**client.pop("default_headers", {}), **config.pop("headers", {})}
         if "anon" in config:
             config["skip_signature"] = config.pop("anon")
@@ -128,9 +184,10 @@ class Access:
         elif self.is_bucket and self.query:
             config["sas_key"] = self.query
         elif self.query:
-            url = f"{url}/?{self.query}"
+            url = f"{url}?{self.query}"
         if self.login:
-            headers["Authorization"] = f"Basic {base64.b64encode(self.login.encode()).decode()}"
+            login = self.login if ":" in self.login else f"{self.login}:"
+            headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
         endpoints = [
             value
             for name, value in [*config.items(), *(os.environ.items() if self.is_bucket else ())]
@@ -141,32 +198,34 @@ class Access:
         if headers:
             client["default_headers"] = headers
         store = getattr(runtime().obstore._store, _STORES[self.scheme])
-        return store.from_url(url, client_options=client, retry_config=retries, **config)
+        config |= {"client_options": client, "retry_config": retries}
+        if _STORES[self.scheme] == "S3Store":
+            # from_url cannot pass aws_endpoint_url_s3 on.
+            return store(url.partition("://")[2], **config)
+        return store.from_url(url, **config)
 
 
 def parse(url: str, options: Mapping[str, Any] | None) -> tuple[str, Access]:
     """The address, which holds no secret, and the rest."""
-    scheme, _, rest = url.partition("://")
+    given, login, query = split_url(url)
+    scheme, _, rest = given.partition("://")
     if (scheme := scheme.lower()) not in _STORES:
         raise UserError(
-            f"{without_secrets(url)}: {scheme}:// is not supported. Pass a path, or a URL that "
+            f"{given}: {scheme}:// is not supported. Pass a path, or a URL that "
             "starts with s3://, gs://, az://, hf://, http:// or https://."
         )
     if options is not None and not isinstance(options, Mapping):
         raise UserError('storage_options is not valid. Pass a mapping, like {"region": "auto"}.')
-    query = login = ""
-    if scheme in ("http", "https"):
-        parts = urlsplit(url)
-        login, _, host = parts.netloc.rpartition("@")
-        rest, query = host + parts.path, parts.query
-    elif re.search(r"\?[^/]*=", rest):  # a lone "?" is a glob's
-        rest, _, query = rest.partition("?")
+    if login and not scheme.startswith("http"):
+        raise UserError(f"{given} takes no login in the URL. Pass it in storage_options=.")
     address = f"{scheme}://{rest.rstrip('/')}"
     found = (_HUB_REPOSITORY if scheme == "hf" else re.compile(r"\w+://[^/]+")).match(address)
     if found is None:
         example = "datasets/owner/name" if scheme == "hf" else "bucket"
         raise UserError(f"{address} is not complete. Pass a URL like {scheme}://{example}/folder.")
-    return address, Access(found[0], dict(options or {}), query, unquote(login))
+    return address, Access(
+        found[0], dict(options or {}), query, unquote(login), f"{scheme}://{rest}"
+    )
 
 
 def _hub_files(root: str, endpoint: str | None, token: Any) -> tuple[str, dict[str, str]]:
@@ -190,36 +249,59 @@ def _s3_config(given: dict[str, Any]) -> dict[str, Any]:
     }
     config = {name: value for name, value in config.items() if value is not None}
     env, profile = os.environ, config.pop("profile", None)
-    has_keys = any(
-        config.get(name) for name in ("access_key_id", "skip_signature", "credential_provider")
-    ) or any(env.get(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"))
+    if "access_key_id" in config or "secret_access_key" in config:
+        config = _with_own_keys(config)
+    has_keys = any(config.get(name) for name in ("skip_signature", "credential_provider")) or (
+        not profile and any(env.get(name) for name in ("AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"))
+    )
     files = [
         env.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
         env.get("AWS_CONFIG_FILE", "~/.aws/config"),
     ]
-    has_profile = env.get("AWS_PROFILE") or any(
-        os.path.exists(os.path.expanduser(f)) for f in files
-    )
-    if profile or (has_profile and not has_keys):
-        config = _from_profile(profile) | config
-    return {"copy_if_not_exists": "multipart"} | config
+    if (
+        profile
+        or env.get("AWS_PROFILE")
+        or any(os.path.isfile(os.path.expanduser(f)) for f in files)
+    ):
+        config = _from_profile(profile, has_keys) | config
+    if endpoint := config.pop("endpoint_url_s3", config.get("endpoint")):
+        # This name outranks the other, also when it comes from the environment.
+        config["aws_endpoint_url_s3"] = endpoint
+    return config
 
 
-def _from_profile(profile: str | None) -> dict[str, Any]:
+def _with_own_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """As a provider, or obstore would add the environment's session token to the keys."""
+    key, secret, token = (config.pop(_S3_NAMES[name], None) for name in ("key", "secret", "token"))
+    if not (key and secret):
+        raise RemoteError("storage_options= has only one of key and secret. Pass both, or neither.")
+    keys = {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": None}
+    return {"credential_provider": keys.copy, "skip_signature": False} | config
+
+
+def _from_profile(profile: str | None, has_keys: bool) -> dict[str, Any]:
+    """Its region and endpoint hold wherever the keys come from."""
     try:
         import boto3
+        import botocore.config
     except ImportError:
+        if has_keys and not profile:
+            return {}
         raise RemoteError(
             'Reading an AWS profile needs boto3: pip install "lm-datamodules[aws]". Or set '
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         ) from None
     from obstore.auth.boto3 import Boto3CredentialProvider
 
-    session = boto3.Session(profile_name=profile)
-    # boto3 renews temporary keys at the latest 10 minutes before they lapse.
-    config = {"credential_provider": Boto3CredentialProvider(session, ttl=timedelta(minutes=10))}
-    endpoint = session.client("s3").meta.endpoint_url
-    return config if endpoint.endswith(".amazonaws.com") else config | {"endpoint": endpoint}
+    session = boto3.Session(profile_name=profile, region_name=os.environ.get("AWS_REGION"))
+    config: dict[str, Any] = {"region": session.region_name} if session.region_name else {}
+    if not has_keys:
+        # boto3 renews temporary keys at the latest 10 minutes before they lapse.
+        config["credential_provider"] = Boto3CredentialProvider(session, ttl=timedelta(minutes=10))
+    unsigned = botocore.config.Config(signature_version=botocore.UNSIGNED)
+    endpoint = session.client("s3", config=unsigned).meta.endpoint_url
+    is_usual = re.fullmatch(r"https://s3(\.[\w-]+)?\.amazonaws\.com", endpoint)
+    return config if is_usual else config | {"endpoint": endpoint}
 
 
 def _durations(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -228,11 +310,12 @@ def _durations(config: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in config.items():
         if isinstance(value, Mapping):
             converted[name] = _durations(value)
-        elif name.endswith(("_timeout", "_backoff")) and isinstance(value, int | float):
+        elif name.endswith(("timeout", "_backoff", "_interval")) and isinstance(value, int | float):
             converted[name] = timedelta(seconds=value)
     return converted
 
 
-def _leaves(options: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _leaves(options: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in options.items():
-        yield from _leaves(value) if isinstance(value, Mapping) else [(name, value)]
+        path = f"{within}.{name}"
+        yield from _leaves(value, path) if isinstance(value, Mapping) else [(path, value)]

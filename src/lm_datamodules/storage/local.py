@@ -49,7 +49,7 @@ class LocalFile(Location):
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            (os.replace if overwrite else os.link)(draft, self.address)
+            (os.replace if overwrite else _create)(draft, self.address)
         finally:
             draft.unlink(missing_ok=True)
 
@@ -77,6 +77,17 @@ class LocalFile(Location):
         tree = os.walk(self.address)
         paths = (os.path.join(folder, name) for folder, _, names in tree for name in names)
         return [type(self)(path) for path in sorted(paths)]
+
+
+def _create(draft: Path, address: str) -> None:
+    """Give `draft` a name that no file has."""
+    try:
+        os.link(draft, address)
+    except OSError:
+        if os.path.lexists(address):
+            raise FileExistsError(f"{address} exists already.") from None
+        # exFAT and mounted buckets have no hard links.
+        os.replace(draft, address)
 
 
 def off_heap(array: NDArray[Any]) -> NDArray[Any]:

@@ -2,27 +2,31 @@
 
 import asyncio
 import io
+import re
 import shutil
 import tempfile
-import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, BinaryIO, ClassVar, Self, cast
-from urllib.parse import unquote
+from typing import Any, BinaryIO, ClassVar, Self, TypeVar, cast
+
+import xxhash
 
 from ..errors import MissingFileError
 from .base import Location, Region
-from .clients import Access, RemoteError, Version
+from .clients import Access, DeniedError, OutageError, RemoteError, Version
 from .remote_views import RemoteArray, RemoteStream
 from .runtime import runtime
+
+T = TypeVar("T")
 
 # A larger file is sent in parts.
 _ONE_PUT = 2**24
 _CLOCKS_DIFFER_BY = 2
-_LISTINGS = 4
-_RANGE_HINT = "Check the connection and storage_options=, and that the server honours Range."
+# The tag of an object that has neither an ETag nor a date.
+_NO_TAG = "0"
+_PLAIN_PATH = re.compile(r"(/[\w.~-]+)+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -59,26 +63,34 @@ class RemoteFile(Location):
         self.access.seen.pop(self.address, None)
 
     def exists(self) -> bool:
-        with suppress(FileNotFoundError):
+        try:
             return bool(self._key and self._version()) or self._holds_anything()
-        return self._holds_anything()
+        except FileNotFoundError:
+            return self._holds_anything()
+        except DeniedError:
+            # Only a listing tells a missing key from a forbidden one.
+            if self.name in _unless_refused(self.parent.names, list[str]()):
+                raise
+            return False
 
     def size(self) -> int:
         return (self.access.seen.get(self.address) or self._version()).size
 
     def identity(self) -> list[str | int]:
         size, tag = self._version()
+        if tag == _NO_TAG:
+            tag = self.access.digests.get(self.address) or self._digest()
         return [self.address, size, str(tag)]
 
     def names(self) -> list[str]:
-        found = self._list(runtime().obstore.list_with_delimiter)
+        found = self._list(runtime().obstore.list_with_delimiter_async)
         paths = [*found["common_prefixes"], *(file._key for file in self._listed(found["objects"]))]
         if not paths and self._key:
             raise MissingFileError(f"{self} does not exist, or is no folder. Check the URL.")
         return sorted({path.rpartition("/")[2] for path in paths})
 
     def walk(self) -> list[Self]:
-        return self._listed(self._list(lambda *at: runtime().obstore.list(*at).collect()))
+        return self._listed(self._list(lambda *at: runtime().obstore.list(*at).collect_async()))
 
     def connect(self) -> Any:
         with self.access.failures(self.address):
@@ -90,11 +102,10 @@ class RemoteFile(Location):
         if start or stop is not None:
             options["range"] = {"offset": start} if stop is None else (start, stop)
         size = (stop or self._known_size() or 2**20) - start
-        with self.access.failures(self.address, _RANGE_HINT if options else ""):
-            return await runtime().first_answer(partial(self._get, options, predates_run), size)
+        return await self.access.send(self.address, partial(self._get, options, predates_run), size)
 
     async def _get(self, options: dict[str, Any], predates_run: bool) -> Any:
-        reply = await runtime().obstore.get_async(self.access.client(), self._key, options=options)
+        reply = await runtime().obstore.get_async(*self._target(), options=options)
         meta, (start, stop) = reply.meta, reply.range
         # With no earlier version to compare, the time of writing is all there is to go by.
         is_new = predates_run and self.access.is_bucket and self.address not in self.access.seen
@@ -103,7 +114,9 @@ class RemoteFile(Location):
         self._note(_version_of(meta))
         content = await reply.bytes_async()
         if len(content) != stop - start:
-            raise RemoteError(f"{self}: {len(content):,} bytes of {stop - start:,}. {_RANGE_HINT}")
+            raise RemoteError(
+                f"{self}: {len(content):,} bytes of {stop - start:,}. Check the server."
+            )
         return content
 
     async def _clipped(self, start: int, length: int) -> Any:
@@ -112,18 +125,28 @@ class RemoteFile(Location):
             return b""
         try:
             return await self.fetch(start, None if length < 0 else start + length)
-        except RemoteError:
-            # Servers refuse a range that starts past the end, and a "not found" may be cut short.
-            if size is None:
-                with suppress(RemoteError):
-                    if start >= await asyncio.to_thread(self.size):
-                        return b""
+        except RemoteError as error:
+            # Servers refuse a range that starts past the end.
+            is_unsure = size is None and type(error) is RemoteError
+            if is_unsure and start >= await asyncio.to_thread(self.size):
+                return b""
             raise
 
     @property
     def _key(self) -> str:
-        key = self.address[len(self.access.root) :].strip("/")
-        return unquote(key) if self.access.scheme.startswith("http") else key
+        return self.address[len(self.access.root) :].strip("/")
+
+    def _target(self) -> tuple[Any, str]:
+        """A store and a key in it. obstore re-spells a key, but sends a store's URL as it is."""
+        access = self.access
+        url = access.given if access.given.rstrip("/") == self.address else self.address
+        if access.scheme.startswith("http") and not _PLAIN_PATH.fullmatch(url, len(access.root)):
+            return access.client(url), ""
+        return access.client(), self._key
+
+    def _send(self, ask: Callable[[], Awaitable[T]], size: int | None = None) -> T:
+        self.connect()
+        return runtime().wait(self.access.send(self.address, ask, size))
 
     def _known_size(self) -> int | None:
         version = self.access.seen.get(self.address)
@@ -132,16 +155,32 @@ class RemoteFile(Location):
     def _version(self) -> Version:
         known = self.access.seen.get(self.address)
         if known is None or known.tag is None:
-            if self.access.query and not self.access.is_bucket:
-                # A URL that is signed for GET is refused for HEAD.
-                with suppress(RemoteError):
-                    self.connect()
-                    runtime().start(self.fetch(0, 1)).result()
-                    return self.access.seen[self.address]
-            ask = partial(runtime().obstore.head_async, self.connect(), self._key)
-            with self.access.failures(self.address):
-                self._note(_version_of(runtime().start(runtime().first_answer(ask, 0)).result()))
+            try:
+                head = self._send(lambda: runtime().obstore.head_async(*self._target()), 0)
+            except (RemoteError, MissingFileError) as error:
+                is_missing = isinstance(error, MissingFileError) and not self.access.query
+                if self.access.is_bucket or is_missing or isinstance(error, OutageError):
+                    raise
+                # Some servers refuse HEAD, as do URLs that are signed for GET.
+                self._get_first_byte()
+            else:
+                self._note(_version_of(head))
         return self.access.seen[self.address]
+
+    def _get_first_byte(self) -> None:
+        try:
+            runtime().wait(self.fetch(0, 1))
+        except RemoteError as error:
+            if "status code: 416" not in str(error):
+                raise
+            runtime().wait(self.fetch(0, None))  # it is empty
+
+    def _digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        with self.stream() as file:
+            while block := file.read(2**23):
+                digest.update(block)
+        return self.access.digests.setdefault(self.address, digest.hexdigest())
 
     def _note(self, version: Version) -> None:
         known = self.access.seen.setdefault(self.address, version)
@@ -156,20 +195,13 @@ class RemoteFile(Location):
         )
 
     def _holds_anything(self) -> bool:
-        # Those who may read need not be allowed to list.
-        with suppress(OSError):
-            return bool(self._list(lambda *at: next(runtime().obstore.list(*at, chunk_size=1), [])))
-        return False
+        ask = lambda *at: anext(runtime().obstore.list(*at, chunk_size=1), [])  # noqa: E731
+        return bool(_unless_refused(partial(self._list, ask), []))
 
-    def _list(self, ask: Callable[[Any, str | None], Any]) -> Any:
+    def _list(self, ask: Callable[[Any, str | None], Awaitable[Any]]) -> Any:
         if not self.access.is_bucket:
             raise RemoteError(f"{self} cannot be listed over HTTP. Pass the URL of each file.")
-        # obstore takes up a range that is cut short, but not a listing.
-        for _ in range(_LISTINGS - 1):
-            with suppress(RemoteError), self.access.failures(self.address):
-                return ask(self.connect(), self._key or None)
-        with self.access.failures(self.address):
-            return ask(self.connect(), self._key or None)
+        return self._send(lambda: ask(self.access.client(), self._key or None))
 
     def _listed(self, objects: Iterable[dict[str, Any]]) -> list[Self]:
         objects = sorted(objects, key=lambda meta: meta["path"])
@@ -183,56 +215,66 @@ class RemoteFile(Location):
         return files
 
     def _upload(self, draft: BinaryIO, size: int, overwrite: bool) -> None:
-        obstore, client = runtime().obstore, self.connect()
-        parts = {"chunk_size": max(2**23, size // 9_000), "max_concurrency": 4}
+        put = runtime().obstore.put_async
+        if size <= _ONE_PUT or not self.access.is_bucket:
+            content, mode = draft.read(), "overwrite" if overwrite else "create"
+            self._send(lambda: put(*self._target(), content, mode=mode, use_multipart=False))
+            return
+        # obstore cannot send parts on a condition, and S3 copies at most 5 GiB on one.
+        if not overwrite and self.exists():
+            raise FileExistsError(f"{self} exists already.")
+        # So that a part that fails is sent again alone.
         with self.access.failures(self.address):
-            if size <= _ONE_PUT or not self.access.is_bucket:
-                mode = "overwrite" if overwrite else "create"
-                obstore.put(client, self._key, draft.read(), mode=mode, use_multipart=False)
-            elif overwrite:
-                obstore.put(client, self._key, draft, **parts)
-            else:
-                # obstore cannot send parts on a condition, but it can copy on one.
-                obstore.put(client, spare := f"{self._key}.{uuid.uuid4().hex}.tmp", draft, **parts)
-                try:
-                    obstore.copy(client, spare, self._key, overwrite=False)
-                finally:
-                    obstore.delete(client, spare)
+            client = self.access.client(retries_itself=True)
+
+        async def send_parts() -> None:
+            draft.seek(0)
+            part = max(2**23, size // 9_000)
+            await put(client, self._key, draft, chunk_size=part, max_concurrency=4)
+
+        self._send(send_parts)
 
 
 class HubFile(RemoteFile):
     """Ranges come from the Hub's download URLs. Its own client lists and writes."""
 
     def names(self) -> list[str]:
-        with self.access.failures(self.address):
-            paths = self.access.hub().ls(self.address, detail=False)
+        paths = self._ask_hub(lambda hub: hub.ls(self.address, detail=False))
         return sorted(path.rpartition("/")[2] for path in paths)
 
     def walk(self) -> list[Self]:
-        files = []
-        with self.access.failures(self.address):
-            hub = self.access.hub()
-            for path, about in sorted(hub.find(self.address, detail=True).items()):
-                if (
-                    key := "/".join(path.split("/")[self.access.root.count("/") - 1 :])
-                ) != self._key:
-                    files.append(file := replace(self, address=f"{self.access.root}/{key}"))
-                    self.access.seen.setdefault(file.address, Version(about["size"], None))
+        files, found = [], self._ask_hub(lambda hub: hub.find(self.address, detail=True))
+        for path, about in sorted(found.items()):
+            if (key := "/".join(path.split("/")[self.access.root.count("/") - 1 :])) != self._key:
+                files.append(file := replace(self, address=f"{self.access.root}/{key}"))
+                self.access.seen.setdefault(file.address, Version(about["size"], None))
         return files
 
     def _holds_anything(self) -> bool:
-        with suppress(OSError):
-            return bool(self.names())
-        return False
+        return bool(_unless_refused(self.names, list[str]()))
 
     def _upload(self, draft: BinaryIO, size: int, overwrite: bool) -> None:
-        with self.access.failures(self.address):
-            hub = self.access.hub()
-            if overwrite or not hub.exists(self.address):
-                with hub.open(self.address, "wb") as file:
-                    shutil.copyfileobj(draft, file)
-                return
-        raise FileExistsError(f"{self} exists already.")
+        def upload(hub: Any) -> None:
+            draft.seek(0)
+            with hub.open(self.address, "wb") as file:
+                shutil.copyfileobj(draft, file)
+
+        if not overwrite and self._ask_hub(lambda hub: hub.exists(self.address)):
+            raise FileExistsError(f"{self} exists already.")
+        self._ask_hub(upload)
+
+    def _ask_hub(self, ask: Callable[[Any], T]) -> T:
+        return self._send(lambda: asyncio.to_thread(ask, self.access.hub()))
+
+
+def _unless_refused(listing: Callable[[], T], otherwise: T) -> T:
+    """Those who may read need not be allowed to list."""
+    try:
+        return listing()
+    except OutageError:
+        raise
+    except OSError:
+        return otherwise
 
 
 def _version_of(meta: dict[str, Any]) -> Version:

@@ -9,27 +9,24 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
+
+from .server import Server
 
 T = TypeVar("T")
 
 _EXTENSION = "obstore._obstore"
-_IN_FLIGHT = 128
-# A request straggles once it has taken this many seconds, and this many times the usual.
-_LEAST_PATIENCE, _TIMES_USUAL = 0.25, 4
-_SLOWEST_BYTES_A_SECOND = 2**20
 
 
 class Runtime:
     def __init__(self, is_forked: bool) -> None:
         self.obstore: Any = _fresh_obstore() if is_forked else importlib.import_module(_EXTENSION)
-        self.clients: dict[str, Any] = {}
+        self.clients: dict[object, Any] = {}
+        self.servers: dict[str, Server] = {}
         self.local = threading.local()
         self._loop = asyncio.new_event_loop()
-        self._slots = asyncio.Semaphore(_IN_FLIGHT)
-        self._usual = _LEAST_PATIENCE
         self._is_closed = False
         threading.Thread(target=self._loop.run_forever, name="ranges", daemon=True).start()
 
@@ -39,23 +36,12 @@ class Runtime:
             raise CancelledError
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def first_answer(self, ask: Callable[[], Awaitable[T]], size: int) -> T:
-        """What `ask` gives. A straggler is given up, and asked for again."""
-        async with self._slots:
-            began = self._loop.time()
-            transfer = size / _SLOWEST_BYTES_A_SECOND
-            patience = max(_LEAST_PATIENCE, _TIMES_USUAL * self._usual) + transfer
-            try:
-                # Nearly every request ends in time, and a task of its own would cost more than it.
-                async with asyncio.timeout(patience) as timer:
-                    answer = await ask()
-            except TimeoutError:
-                if not timer.expired():
-                    raise
-                answer = await _race(ask, 4 * patience)
-            took = min(self._loop.time() - began, patience) - transfer
-            self._usual += (max(took, 0) - self._usual) / 16
-            return answer
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        request = self.start(work)
+        try:
+            return request.result()
+        finally:
+            request.cancel()
 
     def close(self) -> None:
         """Leave no request to call back into an interpreter that is going."""
@@ -68,20 +54,6 @@ class Runtime:
 
         self._is_closed = True
         asyncio.run_coroutine_threadsafe(cancel_all(), self._loop).result()
-
-
-async def _race(ask: Callable[[], Awaitable[T]], patience: float) -> T:
-    """One request and, if that straggles too, a second beside it."""
-    asked = [asyncio.ensure_future(ask())]
-    try:
-        done, _ = await asyncio.wait(asked, timeout=patience)
-        if not done:
-            asked.append(asyncio.ensure_future(ask()))
-            done, _ = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
-        return min(done, key=lambda one: one.exception() is not None).result()
-    finally:
-        for request in asked:
-            request.cancel()
 
 
 _lock = threading.Lock()

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import xxhash
 
@@ -57,6 +58,11 @@ class Destination:
         with suppress(FileExistsError), (self.folder / "README.md").write(overwrite=False) as file:
             file.write(card.encode())
         self.put(MANIFEST, manifest.encode())
+        if not self.folder.is_remote:
+            # What killed runs left. One that still runs will find that its file exists.
+            for draft in Path(self.folder.address).glob(f"*.{'[0-9a-f]' * 32}.tmp"):
+                with suppress(OSError):
+                    draft.unlink()
 
     def taken(self) -> UserError:
         return UserError(

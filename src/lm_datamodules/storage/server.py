@@ -1,0 +1,187 @@
+"""Sending requests to one server: hedging the slow ones, and riding out its outages."""
+
+import asyncio
+import itertools
+import random
+import re
+import time
+import urllib.request
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, TypeVar
+from urllib.error import HTTPError
+
+from ..reporting import log
+
+T = TypeVar("T")
+
+_IN_FLIGHT = 128
+# A request straggles once it has taken this many seconds, and this many times the usual.
+_LEAST_PATIENCE, _TIMES_USUAL = 0.25, 4
+_SLOWEST_BYTES_A_SECOND = 2**20
+# An address that never took a connection is more likely wrong than down.
+_RETRIES_IF_UNREACHED = 3
+# An outage is logged once it has lasted this many times the first pause.
+_PAUSES_UNTIL_LOGGED = 15
+
+
+class Server:
+    """After a failure, all of a process's requests take turns, ever slower, until one succeeds.
+
+    obstore's own retries are each request's alone, log nothing and ignore `Retry-After`.
+    """
+
+    def __init__(self, name: str, retries: Mapping[str, Any], client: Mapping[str, Any]) -> None:
+        self.is_reached = False
+        self._name, self._retries, self._client = name, retries, client
+        self._slots, self._is_up = asyncio.Semaphore(_IN_FLIGHT), asyncio.Event()
+        self._usual, self._is_logged = _LEAST_PATIENCE, False
+        self._resume()
+
+    async def send(
+        self,
+        ask: Callable[[], Awaitable[T]],
+        describe: Callable[[Exception], str],
+        size: int | None,
+    ) -> T:
+        """What `ask` gives, or its last error. With the `size` of a reply, it may be hedged."""
+        deadline = time.monotonic() + self._retries["retry_timeout"].total_seconds()
+        async with self._slots:
+            for tries in itertools.count():
+                await self._take_turn(deadline)
+                sent = time.monotonic()
+                try:
+                    if size is None or tries or not self._is_up.is_set():
+                        answer = await ask()
+                    else:
+                        answer = await self._hedged(ask, size, deadline)
+                    break
+                except Exception as error:
+                    if not is_passing(error):
+                        if status_of(error):
+                            self._answered()
+                        raise
+                    if tries >= self._retries["max_retries"] or time.monotonic() >= deadline:
+                        raise
+                    if self.is_reached or not re.search(r"\bConnect(Error)?\b", _details(error)):
+                        await self._failed(error, describe(error), sent)
+                    elif tries >= _RETRIES_IF_UNREACHED:
+                        raise
+                await asyncio.sleep(min(self._pause(tries), deadline - time.monotonic()))
+            self._answered()
+            return answer
+
+    async def _take_turn(self, deadline: float) -> None:
+        while not self._is_up.is_set() and (now := time.monotonic()) < deadline:
+            if now >= self._next_turn:
+                self._turns += 1
+                self._next_turn = now + self._pause(self._turns)
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_up.wait(), min(self._next_turn, deadline) - now)
+
+    def _pause(self, failures: int) -> float:
+        backoff = self._retries["backoff"]
+        grown = backoff["init_backoff"].total_seconds() * backoff["base"] ** min(failures, 64)
+        # By chance, so that ranks fall out of step, and not from the generator that a run seeds.
+        chance = random.SystemRandom().uniform(0.75, 1)
+        return float(max(min(grown, backoff["max_backoff"].total_seconds()) * chance, self._asked))
+
+    async def _failed(self, error: Exception, cause: str, sent: float) -> None:
+        if self._is_up.is_set():
+            self._is_up.clear()
+            self._since = max(self._since, sent)
+        patience = _PAUSES_UNTIL_LOGGED * self._retries["backoff"]["init_backoff"].total_seconds()
+        if status_of(error) in (429, 503) and not self._has_asked:
+            self._has_asked, self._next_turn = True, time.monotonic() + patience
+            self._asked = await asyncio.to_thread(_retry_after, error, self._client)
+            self._next_turn = 0
+        self._next_turn = max(self._next_turn, time.monotonic() + self._pause(0))
+        if not self._is_logged and time.monotonic() - self._since + self._asked >= patience:
+            self._is_logged, limit = True, self._retries["retry_timeout"].total_seconds()
+            log.warning(f"{self._name} is not available: {cause}. Trying for up to {limit:g} s.")
+
+    def _answered(self) -> None:
+        if self._is_logged:
+            log.warning(f"{self._name} is back, after {time.monotonic() - self._since:.0f} s.")
+        self.is_reached, self._is_logged = True, False
+        self._resume()
+
+    def _resume(self) -> None:
+        self._since, self._next_turn, self._turns = time.monotonic(), 0.0, 0
+        # The server's `Retry-After`, in seconds.
+        self._asked, self._has_asked = 0.0, False
+        self._is_up.set()
+
+    async def _hedged(self, ask: Callable[[], Awaitable[T]], size: int, deadline: float) -> T:
+        """A straggler is given up and sent again. If that straggles too, a third joins it."""
+        began, transfer = time.monotonic(), size / _SLOWEST_BYTES_A_SECOND
+        patience = max(_LEAST_PATIENCE, _TIMES_USUAL * self._usual) + transfer
+        try:
+            # Nearly every request ends in time, and a task of its own would cost more than it.
+            async with asyncio.timeout(patience) as timer:
+                answer = await ask()
+        except TimeoutError:
+            if not timer.expired():
+                raise
+            await self._take_turn(deadline)
+            answer = await self._race(ask, 4 * patience)
+        took = min(time.monotonic() - began, patience) - transfer
+        self._usual += (max(took, 0) - self._usual) / 16
+        return answer
+
+    async def _race(self, ask: Callable[[], Awaitable[T]], patience: float) -> T:
+        asked = [asyncio.ensure_future(ask())]
+        try:
+            done, _ = await asyncio.wait(asked, timeout=patience)
+            if not done and self._is_up.is_set():
+                asked.append(asyncio.ensure_future(ask()))
+            done, _ = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+            return min(done, key=lambda one: one.exception() is not None).result()
+        finally:
+            for request in asked:
+                request.cancel()
+
+
+def status_of(error: Exception) -> int | None:
+    """The HTTP status behind an error of obstore or of the Hub's client."""
+    if found := re.search(r"status code: (\d{3})", str(error)):
+        return int(found[1])
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether the same request may succeed later."""
+    text = _details(error)
+    if status := status_of(error):
+        return (
+            status in (408, 429) or (status >= 500 and status != 501) or "RequestTimeout<" in text
+        )
+    is_transport = re.search(r"HttpError \{|\bTransportError\b|returned error response", text)
+    return bool(is_transport) and not re.search(r"kind: (Builder|Redirect)", text)
+
+
+def _details(error: Exception) -> str:
+    """obstore tells its failures apart only in their text, and the Hub's client by class."""
+    return " ".join([*(kind.__name__ for kind in type(error).__mro__), str(error)])
+
+
+def _retry_after(error: Exception, client: Mapping[str, Any]) -> float:
+    """obstore shows no headers, so the refused URL is asked once more to see this one."""
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    with suppress(Exception):
+        found = re.search(r"Error performing \w+ (http\S+)", str(error))
+        if found and "proxy_url" not in client:
+            request = urllib.request.Request(found[1], headers={"Range": "bytes=0-0"})
+            for name, value in client.get("default_headers", {}).items():
+                request.add_unredirected_header(name, value)
+            try:
+                urllib.request.urlopen(request, timeout=5).close()
+            except HTTPError as refusal:
+                with refusal:
+                    headers = refusal.headers
+        if (value := headers["Retry-After"]).isdigit():
+            return float(value)
+        return max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
+    return 0
