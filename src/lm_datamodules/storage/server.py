@@ -37,6 +37,7 @@ class Server:
         self._name, self._retries, self._client = name, retries, client
         self._slots, self._is_up = asyncio.Semaphore(_IN_FLIGHT), asyncio.Event()
         self._usual, self._is_logged = _LEAST_PATIENCE, False
+        self._noticed = 0.0
         self._resume()
 
     async def send(
@@ -60,7 +61,7 @@ class Server:
                 except Exception as error:
                     if not is_passing(error):
                         if status_of(error):
-                            self._answered()
+                            self._answered(sent)
                         raise
                     if tries >= self._retries["max_retries"] or time.monotonic() >= deadline:
                         raise
@@ -69,7 +70,7 @@ class Server:
                     elif tries >= _RETRIES_IF_UNREACHED:
                         raise
                 await asyncio.sleep(min(self._pause(tries), deadline - time.monotonic()))
-            self._answered()
+            self._answered(sent)
             return answer
 
     async def _take_turn(self, deadline: float) -> None:
@@ -91,18 +92,23 @@ class Server:
     async def _failed(self, error: Exception, cause: str, sent: float) -> None:
         if self._is_up.is_set():
             self._is_up.clear()
-            self._since = max(self._since, sent)
+            self._since, self._noticed = max(self._since, sent), time.monotonic()
         patience = _PAUSES_UNTIL_LOGGED * self._retries["backoff"]["init_backoff"].total_seconds()
         if status_of(error) in (429, 503) and not self._has_asked:
             self._has_asked, self._next_turn = True, time.monotonic() + patience
             self._asked = await asyncio.to_thread(_retry_after, error, self._client)
             self._next_turn = 0
+            if self._asked:
+                self._is_up.clear()
         self._next_turn = max(self._next_turn, time.monotonic() + self._pause(0))
         if not self._is_logged and time.monotonic() - self._since + self._asked >= patience:
             self._is_logged, limit = True, self._retries["retry_timeout"].total_seconds()
             log.warning(f"{self._name} is not available: {cause}. Trying for up to {limit:g} s.")
 
-    def _answered(self) -> None:
+    def _answered(self, sent: float) -> None:
+        # A late reply to an earlier request shows only that a stray failure was no outage.
+        if sent < self._noticed and (self._asked or self._is_logged):
+            return
         if self._is_logged:
             log.warning(f"{self._name} is back, after {time.monotonic() - self._since:.0f} s.")
         self.is_reached, self._is_logged = True, False
