@@ -195,8 +195,10 @@ class RemoteFile(Location):
         )
 
     def _holds_anything(self) -> bool:
-        ask = lambda *at: anext(runtime().obstore.list(*at, chunk_size=1), [])  # noqa: E731
-        return bool(_unless_refused(partial(self._list, ask), []))
+        async def first(*at: Any) -> bool:
+            return bool(await anext(runtime().obstore.list(*at, chunk_size=1), None))
+
+        return _unless_refused(partial(self._list, first), False)
 
     def _list(self, ask: Callable[[Any, str | None], Awaitable[Any]]) -> Any:
         if not self.access.is_bucket:

@@ -37,8 +37,16 @@ class Server:
         self._name, self._retries, self._client = name, retries, client
         self._slots, self._is_up = asyncio.Semaphore(_IN_FLIGHT), asyncio.Event()
         self._usual, self._is_logged = _LEAST_PATIENCE, False
+        # When a request first failed, in the latest outage.
         self._noticed = 0.0
         self._resume()
+
+    def _resume(self) -> None:
+        """Forget the outage."""
+        self._since, self._next_turn, self._turns = time.monotonic(), 0.0, 0
+        # The server's `Retry-After`, in seconds.
+        self._asked, self._has_asked = 0.0, False
+        self._is_up.set()
 
     async def send(
         self,
@@ -113,12 +121,6 @@ class Server:
             log.warning(f"{self._name} is back, after {time.monotonic() - self._since:.0f} s.")
         self.is_reached, self._is_logged = True, False
         self._resume()
-
-    def _resume(self) -> None:
-        self._since, self._next_turn, self._turns = time.monotonic(), 0.0, 0
-        # The server's `Retry-After`, in seconds.
-        self._asked, self._has_asked = 0.0, False
-        self._is_up.set()
 
     async def _hedged(self, ask: Callable[[], Awaitable[T]], size: int, deadline: float) -> T:
         """A straggler is given up and sent again. If that straggles too, a third joins it."""
