@@ -24,7 +24,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [src]
+          paths: [.]
           options:
             extensions: [docs/tools/constructors.py]
             docstring_options: {warn_missing_types: false}

@@ -30,10 +30,10 @@ import pyarrow.parquet as pq
 
 from lm_datamodules.sources import files
 from lm_datamodules.sources.formats import TextOptions
-from lm_datamodules.store import Recipe, local_pool, prepare_store
-from lm_datamodules.store.machine import CORES_VARIABLE
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.tokenization.base import Encoded
+from lm_datamodules.tokens import Recipe, local_pool, prepare_store
+from lm_datamodules.tokens.machine import CORES_VARIABLE
 
 from .corpus import gather_documents
 

@@ -20,7 +20,7 @@ data:
         init_args: {path: docs/*.md}
       code:
         class_path: TextFilesDM
-        init_args: {path: src/**/*.py}
+        init_args: {path: lm_datamodules/**/*.py}
     weights: {prose: 0.2, code: 0.8}
     tokenizer: byte
     # A device holds at most 8 x 256 tokens at once. Larger steps accumulate.

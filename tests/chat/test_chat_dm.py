@@ -25,8 +25,8 @@ from lm_datamodules import (
     TextFilesDM,
     TokenFilesDM,
 )
-from lm_datamodules.corpus.tokenized import Settings
 from lm_datamodules.errors import UserError
+from lm_datamodules.tokens.tokenized import Settings
 
 from support import quiet_trainer, sentences
 from support.commands import logged, refusal, run, write_config

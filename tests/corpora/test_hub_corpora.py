@@ -7,7 +7,7 @@ import torch
 import lm_datamodules
 from lm_datamodules import C4DM, BabyLMDM, BookCorpusDM, Packed, TinyStoriesDM
 from lm_datamodules.datamodule import text
-from lm_datamodules.store import disk
+from lm_datamodules.tokens import disk
 
 from support import digest, quiet_trainer, stream_of
 from support.tokenizers import backend

@@ -7,7 +7,7 @@ import pytest
 
 from lm_datamodules import PromptDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.store import prompt_spool
+from lm_datamodules.tokens import prompt_spool
 
 from support.tokenizers import small_tokenizer
 

@@ -22,7 +22,7 @@ from lm_datamodules.sources import files
 from lm_datamodules.sources.formats import columns, delimited, parquet
 from lm_datamodules.sources.formats.compression import zstd
 from lm_datamodules.sources.paths import file_identity
-from lm_datamodules.store.task import ShardTask
+from lm_datamodules.tokens.task import ShardTask
 
 from support import stream_of
 

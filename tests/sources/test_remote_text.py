@@ -15,9 +15,9 @@ import pytest
 
 from lm_datamodules import Packed, PromptDM, TextFilesDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.perplexity.slices.texts import open_files
+from lm_datamodules.evaluation.slices.texts import open_files
 from lm_datamodules.sources import files
-from lm_datamodules.store.task import ShardTask
+from lm_datamodules.tokens.task import ShardTask
 
 from support import sentences, stream_of, write_jsonl
 

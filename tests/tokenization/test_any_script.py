@@ -9,9 +9,9 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from lm_datamodules import Packed, TextFilesDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.store import pieces
 from lm_datamodules.tokenization import load_tokenizer
 from lm_datamodules.tokenization.base import Resumed
+from lm_datamodules.tokens import pieces
 
 from support import stream_of, write_jsonl
 from support.tokenizers import FAMILIES, backend

@@ -1,0 +1,109 @@
+"""Conversations, with the loss on the assistant's tokens."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from ..chat import ChatEncoder, ChatTemplate
+from ..datamodule import LMDataModule
+from ..datamodule.hparams import plain
+from ..datamodule.signature import generated_init
+from ..errors import UserError, check_choice
+from ..loading.chunking import PerDocument
+from ..sources.base import Source
+from ..tokens.corpus import Corpus
+from ..tokens.labelled_corpus import LabelledCorpus
+from ..tokens.tokenized import TokenizedCorpus
+from .records import split_record_sources
+
+
+@generated_init(without=("add_bos", "add_eos", "drop_targetless_rows"))
+class ChatDM(LMDataModule):
+    """Conversations in the tokenizer's chat template, with the loss on the assistant's turns.
+
+    The layout is recognised: `messages`, ShareGPT, Alpaca, or prompt with completion.
+
+    Args:
+        path: Files, a folder or a glob, local or at URLs, a Hub name, a dataset or a list of
+            records. A repository or a DatasetDict keeps its splits.
+        val_path: The same for validation. Without it, `split` holds some conversations out.
+        test_path: The same for testing.
+        name: The configuration, of a repository that has several.
+        revision: A branch, tag or commit on the Hub. By default, the latest.
+        chat_template: Jinja text, a file of it, or the name of one of the tokenizer's templates.
+        template_kwargs: Variables for the template, such as {"enable_thinking": False}.
+        train_on: Every "assistant" turn, only the "last" one, or "all" tokens.
+        on_bad_record: What to do with a record that cannot be used: "error", or "skip" and count.
+        encoding: Of the files, as Python names it.
+        quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
+            fields. By default they enclose fields, and a file that leaves doubt is refused.
+        chunking: How tokens become rows. By default, `PerDocument()`: a conversation a row.
+        transform: A function from a record to a record of a known layout, or to None to drop it.
+        split_by: "document", the default, assigns each conversation by a hash, and "position"
+            holds out the last ones.
+        max_eval_tokens: The same for validation and test. By default, no limit.
+    """
+
+    path: Any
+    _: KW_ONLY
+    val_path: Any = None
+    test_path: Any = None
+    name: str | None = None
+    revision: str | None = None
+    chat_template: str | os.PathLike[str] | None = None
+    template_kwargs: Mapping[str, Any] | None = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    on_bad_record: Literal["error", "skip"] = "error"
+    encoding: str = "utf-8"
+    quoting: bool | None = None
+
+    _default_chunkings = PerDocument(), PerDocument()
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        check_choice("train_on", self.train_on, ("assistant", "last", "all"))
+        check_choice("on_bad_record", self.on_bad_record, ("error", "skip"))
+        if not isinstance(self.chat_template, str | os.PathLike | None):
+            raise UserError("chat_template= is not valid. Pass Jinja text, or a file of it.")
+        if not isinstance(self.template_kwargs, Mapping | None):
+            raise UserError(
+                f"template_kwargs={plain(self.template_kwargs)!r} is not valid. Pass a dict, like "
+                '{"enable_thinking": False}.'
+            )
+        for name in ("path", "val_path", "test_path"):
+            # An iterator cannot be read again.
+            if isinstance(records := getattr(self, name), Iterator):
+                vars(self)[name] = list(records)
+
+    def make_corpus(self) -> Corpus:
+        return _Chats(self)
+
+
+@dataclass
+class _Chats(LabelledCorpus):
+    data: ChatDM
+
+    _is_chat = True
+
+    def __post_init__(self) -> None:
+        self._skips_bad = self.data.on_bad_record == "skip"
+
+    def _sources(self, job: TokenizedCorpus) -> Mapping[str, Source]:
+        data = self.data
+        return split_record_sources(
+            data.path,
+            {"val": data.val_path, "test": data.test_path},
+            job,
+            name=data.name,
+            revision=data.revision,
+            encoding=data.encoding,
+            quoting=data.quoting,
+        )
+
+    def _encoder(self, job: TokenizedCorpus) -> ChatEncoder:
+        if job.settings.tokenizer == "char":
+            raise UserError('tokenizer="char" has no ids for a template\'s text. Pass "byte".')
+        data, edition = self.data, job.settings.edition
+        template = ChatTemplate.of(job.tokenizer, data.chat_template, data.template_kwargs, edition)
+        return ChatEncoder(template, data.train_on, job.settings.longest_record)

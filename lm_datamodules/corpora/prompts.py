@@ -1,0 +1,203 @@
+"""Prompts with targets, for fine-tuning and for generation."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ..chat import ChatTemplate
+from ..datamodule import LMDataModule
+from ..datamodule.feeds import CorpusFeed
+from ..datamodule.signature import generated_init
+from ..errors import UserError
+from ..loading.chunking import PerDocument
+from ..loading.prompt_batches import PromptBatches
+from ..reporting import counted
+from ..sources.formats import has_rows
+from ..sources.paths import is_paths
+from ..sources.prompt_records import PromptRecords
+from ..sources.remote import path_or_url
+from ..split_names import match_splits
+from ..tokens import Recipe, TokenStore, prepare_store
+from ..tokens.corpus import Corpus
+from ..tokens.labelled import Labelled
+from ..tokens.labelled_corpus import LabelledCorpus
+from ..tokens.prompt_spool import CONVERSATIONS, NotingInput, Spool
+from ..tokens.prompt_store import as_released
+from ..tokens.splits import Portion, portions_of
+from ..tokens.tokenized import TokenizedCorpus
+from .files import files_by_split
+from .prompt_encoders import CUT, EMPTY, PredictionEncoder, PromptEncoder
+
+
+@generated_init()
+class PromptDM(LMDataModule):
+    """Prompt and target records, or conversations.
+
+    Training, validation and test rows are prompt + target + EOS, one a row, with the loss on the
+    target and EOS. The two are tokenized apart, so a target brings its own leading space. A
+    conversation's target is its last assistant turn, and its prompt ends in the generation prompt.
+
+    Args:
+        data: A list of dicts or pairs, a JSONL, JSON, CSV, Parquet or Arrow file, or a dataset. A
+            DatasetDict keeps its splits, and so does a folder of files that are named for them.
+        val_data: The same for validation. Without it, `split` holds some records out.
+        test_data: The same for testing and prediction.
+        prompt_column: The field that holds the prompt.
+        target_column: The field that holds the target. None if there are only prompts.
+        transform: A function from a record to a record or a pair, or to None to drop it.
+        encoding: Of the files, as Python names it.
+        quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
+            fields. By default they enclose fields, and a file that leaves doubt is reported.
+        chat_template: For conversations: a template, as text or a file, if not the tokenizer's.
+        template_kwargs: Variables for the template.
+    """
+
+    data: Any
+    _: KW_ONLY
+    val_data: Any = None
+    test_data: Any = None
+    prompt_column: str = "prompt"
+    target_column: str | None = "target"
+    encoding: str = "utf-8"
+    quoting: bool | None = None
+    chat_template: str | os.PathLike[str] | None = None
+    template_kwargs: dict[str, Any] | None = None
+
+    _default_chunkings = PerDocument(), PerDocument()
+
+    def make_corpus(self) -> Corpus:
+        for name in ("data", "val_data", "test_data"):
+            # An iterator cannot be read again.
+            if isinstance(records := getattr(self, name), Iterator):
+                vars(self)[name] = list(records)
+        held_out = {"val": self.val_data, "test": self.test_data}
+        columns = [self.prompt_column, *filter(None, [self.target_column])]
+        chat = self.chat_template, self.template_kwargs
+        return _Prompts(self.data, held_out, columns, self.encoding, self.quoting, *chat)
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        """`{"inputs": ..., "targets": [strings]}` for each record to predict.
+
+        Those are the test split, or else the validation data if it was given, or else all of
+        `data`. They are in order, each once across the ranks, and `inputs` is ready for `generate`.
+        """
+        feed = self._feed
+        assert isinstance(feed, CorpusFeed)
+        job = feed.corpus
+        # Records held out only to validate on are no reason to predict for fewer.
+        split = "val" if "val" in job.origins and "test" not in job.portions else "test"
+        assert isinstance(job.corpus, _Prompts)
+        bos = job.markers(with_eos=False)[0]
+        encoder = PredictionEncoder(bos, None, self.seq_len, *job.corpus._chat(job))
+        store = _encoded(job, job.portions.get(split, Portion("train")), encoder, None)
+        batches = PromptBatches(store, feed.layout(self._seed).pad)
+        return self._predict_loader(batches, store.documents or 0)
+
+    def _needed(self, stage: str | None) -> list[str]:
+        only_predicts = stage == "predict" or (stage is None and self.target_column is None)
+        return [] if only_predicts else super()._needed(stage)
+
+
+@dataclass
+class _Prompts(LabelledCorpus):
+    data: Any
+    held_out: dict[str, Any]
+    columns: list[str]
+    encoding: str
+    quoting: bool | None
+    chat_template: Any
+    template_kwargs: Mapping[str, Any] | None
+
+    def _origins(self, job: TokenizedCorpus) -> dict[str, Any]:
+        """With no encoder yet, since the "char" tokenizer is made from them."""
+        given = {"train": ("data", self.data)}
+        if isinstance(self.data, Mapping):
+            is_split_again = job.settings.split is not None or self.held_out["val"] is not None
+            kept = match_splits(self.data, is_split_again, job.say)
+            given = {ours: ("data", self.data[name]) for ours, name in kept.items()}
+        given |= {s: (f"{s}_data", data) for s, data in self.held_out.items() if data is not None}
+        origins = {}
+        given |= self._named_files(job)
+        is_divided = not all(p.is_whole for p in portions_of(given, job.settings.split).values())
+        is_hashed = is_divided and job.settings.split_by != "position" and job.settings.edition > 1
+        for split, (argument, data) in given.items():
+            label, transform = f"the {split} prompts", job.transform
+            if transform and is_hashed and split == "train":
+                transform = NotingInput(transform, self.columns[0])
+            reading = self.columns, self.encoding, self.quoting, transform
+            records = PromptRecords(data, argument, *reading, job.settings.storage_options, label)
+            for doubt in records.doubts():
+                job.say(doubt)
+            with job._reading():
+                origins[split] = spool = Spool.of(records, job.cache)
+            records.report(len(spool.span), spool.store.skipped, job.say)
+        return origins
+
+    def _named_files(self, job: TokenizedCorpus) -> dict[str, tuple[str, Any]]:
+        """The files of each split, where `data` has more than those to train on."""
+
+        def is_files(data: Any) -> bool:
+            # With no targets, a list of strings may be the prompts themselves.
+            is_bare = len(self.columns) == 1 and isinstance(data, list)
+            return is_paths(data) and (not is_bare or os.path.exists(data[0]))
+
+        if job.settings.edition == 1 or not is_files(self.data):
+            return {}
+        held_out = {split: data for split, data in self.held_out.items() if is_files(data)}
+        found = files_by_split(job, self.data, held_out, "data", has_rows)
+        return {
+            split: ("data", [*map(path_or_url, files)])
+            for split, files in found.items()
+            if len(found) > 1 and self.held_out.get(split) is None
+        }
+
+    def _encoder(self, job: TokenizedCorpus) -> PromptEncoder:
+        return PromptEncoder(*job.markers(), job.settings.longest_record, *self._chat(job))
+
+    def _chat(self, job: TokenizedCorpus) -> tuple[ChatTemplate | None, bool]:
+        """The template if there are conversations, and whether to add a BOS that it leaves out."""
+        if not any(spool.store.notes.get(CONVERSATIONS) for spool in job.origins.values()):
+            return None, False
+        if job.settings.tokenizer == "char":
+            raise UserError('tokenizer="char" has no ids for a template\'s text. Pass "byte".')
+        template = ChatTemplate.of(job.tokenizer, self.chat_template, self.template_kwargs)
+        return template, bool(job.settings.add_bos)
+
+    def _tokens(
+        self, job: TokenizedCorpus, portion: Portion, limit: int | None, executor: Executor | None
+    ) -> TokenStore:
+        store = _encoded(job, portion, self._encoder(job), executor)
+        notes, records = Counter(store.notes), store.documents or 0
+        empty, cut = (notes[note] + notes[CUT + EMPTY] for note in (EMPTY, CUT))
+        if empty and empty >= records:
+            raise UserError("The records have no targets to train on. Check target_column=.")
+        if empty:
+            job.say(f"has {counted(empty, 'record')} with no target, which teach EOS alone.")
+        if cut:
+            job.say(f"cut {counted(cut, 'record')} of {records:,} to fit seq_len.")
+        store = as_released(store)
+        if limit is not None and len(store) > limit:
+            # Half a record would have no target.
+            store = store.view(0, store.document_at(limit)[0])
+        return store
+
+
+def _encoded(
+    job: TokenizedCorpus, portion: Portion, encoder: PromptEncoder, executor: Executor | None
+) -> TokenStore:
+    spool: Spool = job.origins[portion.origin]
+    seed = job.settings.split_seed
+    if job.settings.split_by == "position":
+        source = Labelled(replace(spool, span=range(*portion.bounds(len(spool.span)))), encoder)
+    elif isinstance(spool.given.transform, NotingInput) and not portion.is_whole:
+        source = Labelled(replace(spool, hashes=(portion.low, portion.high, seed)), encoder)
+    else:
+        source = Labelled(spool, encoder, low=portion.low, high=portion.high, seed=seed)
+    # Other machines cannot see a temporary folder.
+    executor = None if spool.store.is_temporary else executor
+    return prepare_store(Recipe(source, job.tokenizer), job.cache, executor)

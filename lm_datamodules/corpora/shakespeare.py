@@ -1,0 +1,84 @@
+"""Tiny Shakespeare."""
+
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Literal
+
+from torch.hub import download_url_to_file
+
+from ..cache import build_lock
+from ..datamodule import LMDataModule
+from ..datamodule.signature import generated_init
+from ..errors import UserError, first_line
+from ..loading.chunking import Packed, Sliding
+from ..sources.base import Source
+from ..sources.files import FileSource
+from ..sources.formats import TextOptions, is_text_file
+from ..sources.paths import PathsLike, find_files
+from ..tokens.corpus import Corpus
+from ..tokens.tokenized import TokenizedCorpus
+
+URL = "https://raw.githubusercontent.com/{repo}/{revision}/data/tinyshakespeare/input.txt"
+SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
+SIZE = 1_115_394
+
+
+@generated_init()
+class ShakespeareDM(LMDataModule):
+    """The megabyte of Shakespeare from Karpathy's char-rnn, a character at a time.
+
+    By default it trains on `Sliding(1)` and evaluates on `Packed()`, split 90/10 by position.
+
+    Args:
+        path: A local input.txt, in place of the download.
+        repo: The GitHub repository to download from.
+        revision: Its branch, tag or commit.
+        tokenizer: By default, that of the pretrained model in the Trainer's module, or else "char".
+    """
+
+    path: PathsLike | None = None
+    _: KW_ONLY
+    repo: str = "karpathy/char-rnn"
+    revision: str = "master"
+    seq_len: int = 256
+    batch_format: Literal["hf", "xy"] = "xy"
+    add_bos: bool | None = False
+    add_eos: bool = False
+
+    _default_chunkings = Sliding(), Packed()
+    _usual_tokenizer = "char"
+
+    def make_corpus(self) -> Corpus:
+        return _Shakespeare(self.path, URL.format(repo=self.repo, revision=self.revision))
+
+
+@dataclass
+class _Shakespeare(Corpus):
+    path: PathsLike | None
+    url: str
+
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
+        paths = find_files(self.path or self._download(job.cache), "path", is_text_file)
+        return {"train": FileSource(paths, TextOptions())}
+
+    def _cuts_tokens(self, split_by: str | None) -> bool:
+        return split_by != "document"
+
+    def _download(self, cache: Path) -> Path:
+        path, url = cache / "downloads" / "tiny-shakespeare.txt", self.url
+        if _is_whole(path):
+            return path
+        with build_lock(path):
+            try:
+                if not _is_whole(path):
+                    download_url_to_file(url, str(path), SHA256, progress=False)
+            except (OSError, RuntimeError) as error:
+                raise UserError(
+                    f"Could not get {url} ({first_line(error)}). Check the network. If it has "
+                    "moved, pass repo= or revision=. To read a local copy, pass path=."
+                ) from error
+        return path
+
+
+def _is_whole(path: Path) -> bool:
+    return path.exists() and path.stat().st_size == SIZE

@@ -1,0 +1,40 @@
+"""The user's own text files."""
+
+from dataclasses import KW_ONLY
+
+from ..datamodule import LMDataModule
+from ..datamodule.signature import generated_init
+from ..sources.formats import TextOptions
+from ..sources.paths import PathsLike
+from ..tokens.corpus import Corpus
+from .files import TextFiles
+
+
+@generated_init()
+class TextFilesDM(LMDataModule):
+    """Files of text, Markdown, JSONL, JSON, CSV, TSV, Parquet or Arrow, or archives of them.
+
+    Args:
+        path: A file, a folder, a glob or a list of them, local or at URLs. Files and subfolders
+            in a folder or glob that are named for validation or test make up those splits.
+        val_path: The same for validation. Without it, `split` holds some text out.
+        test_path: The same for testing.
+        text_column: The field or column that holds a document's text.
+        separator: What stands between documents in plain text. By default, a file is one document.
+        encoding: Of the files, as Python names it.
+        quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
+            fields. By default they enclose fields, and a file that leaves doubt is reported.
+    """
+
+    path: PathsLike
+    _: KW_ONLY
+    val_path: PathsLike | None = None
+    test_path: PathsLike | None = None
+    text_column: str = "text"
+    separator: str | None = None
+    encoding: str = "utf-8"
+    quoting: bool | None = None
+
+    def make_corpus(self) -> Corpus:
+        options = TextOptions(self.text_column, self.separator, self.encoding)
+        return TextFiles(self.path, self.val_path, self.test_path, options, self.quoting)

@@ -1,0 +1,62 @@
+"""WikiText."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, pairwise
+from typing import Literal, get_args
+
+from ..datamodule.signature import generated_init
+from ..errors import check_choice
+from ..sources.base import Source
+from ..sources.regrouped import Regrouped
+from ..tokens.tokenized import TokenizedCorpus
+from .hub import HubCorpus, HubDataModule
+
+Name = Literal["wikitext-2-raw-v1", "wikitext-2-v1", "wikitext-103-raw-v1", "wikitext-103-v1"]
+_TITLE = re.compile(r" = [^=].* = \n")
+
+
+class _WikiText(HubCorpus):
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
+        return {
+            split: Regrouped(lines, articles, "articles", across_parts=True)
+            for split, lines in super()._sources(job).items()
+        }
+
+
+@generated_init()
+class WikiTextDM(HubDataModule):
+    """Good and featured Wikipedia articles (Merity et al., 2016; CC BY-SA).
+
+    Args:
+        name: The size, and whether rare words are kept ("raw") or replaced by <unk>.
+    """
+
+    corpus = _WikiText(
+        "Salesforce/wikitext", splits={"train": "train", "val": "validation", "test": "test"}
+    )
+
+    name: Name = "wikitext-2-raw-v1"
+
+    def make_corpus(self) -> HubCorpus:
+        return replace(super().make_corpus(), config=self.name)
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        check_choice("name", self.name, get_args(Name))
+
+
+def articles(lines: Iterable[str]) -> Iterator[str]:
+    """A title stands between empty lines. Some lines of formulas look like one, but do not."""
+    article: list[str] = []
+    previous = ""
+    for line, following in pairwise(chain(lines, [""])):
+        if article and not previous.strip() and not following.strip() and _TITLE.fullmatch(line):
+            yield "".join(article)
+            article = []
+        if line:
+            article.append(line)
+        previous = line
+    if article:
+        yield "".join(article)

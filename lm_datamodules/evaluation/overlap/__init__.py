@@ -1,0 +1,1 @@
+"""Finding test text in the training tokens."""

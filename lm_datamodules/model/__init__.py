@@ -1,0 +1,1 @@
+"""CausalLM, and what calls or checks any language model."""

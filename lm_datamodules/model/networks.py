@@ -1,0 +1,122 @@
+"""Turn what `CausalLM` is given into a network, and back into plain values for a checkpoint."""
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    PretrainedConfig,
+    PreTrainedModel,
+)
+from transformers import logging as transformers_logging
+
+from ..errors import UserError
+from ..reporting import log
+from .adapters import add_adapters, split_adapters
+from .models import embedding_size, find_transformer
+from .pretrained import load_pretrained
+from .vocabulary import note_tokenizer_source, tokenizer_source
+
+
+def build_network(model: object, vocab_size: int | None) -> nn.Module:
+    """A network that is ready to train, with room for `vocab_size` ids."""
+    if isinstance(model, str | os.PathLike):
+        # Half-precision weights would round AdamW's small updates away.
+        network = load_pretrained(os.fspath(model), torch.float32)
+    elif isinstance(model, Mapping):
+        settings = dict(model)
+        adapters, source = settings.pop("peft", None), settings.pop("own_tokenizer", "")
+        network = _untrained(_config_from(settings, vocab_size))
+        note_tokenizer_source(network, source)
+        if adapters:
+            network = add_adapters(network, adapters)
+    elif isinstance(model, PretrainedConfig):
+        network = _untrained(_with_vocabulary(model, vocab_size))
+    elif isinstance(model, nn.Module):
+        network = model
+    else:
+        raise UserError(
+            f"model={model!r} is not valid. Pass a Hub name, a folder, a Transformers config or "
+            "a torch module."
+        )
+    # from_pretrained leaves it all in eval mode, and Lightning would train it so. A mix of modes
+    # is the user's choice.
+    if not any(module.training for module in network.modules()):
+        network.train()
+    if vocab_size:
+        _grow_embedding(network, vocab_size)
+    return network
+
+
+def plain_config(network: Any) -> dict[str, Any] | None:
+    """The dict from which `build_network` makes the same architecture, if there is one."""
+    network, adapters = split_adapters(network)
+    if not isinstance(network, PreTrainedModel):
+        return None
+    if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(network.config), None) is not type(network):
+        return None
+    config = dict(json.loads(json.dumps(network.config.to_dict(), default=str)))
+    config["own_tokenizer"] = tokenizer_source(network)
+    return config | {"peft": adapters} if adapters else config
+
+
+def _grow_embedding(network: nn.Module, vocab_size: int) -> None:
+    transformer, size = find_transformer(network), embedding_size(network)
+    if transformer is None or size is None or size >= vocab_size:
+        return
+    log.info("Growing the model's embedding from %d to %d tokens", size, vocab_size)
+    # Transformers would warn about an argument of this call, which the user cannot reach.
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        transformer.resize_token_embeddings(vocab_size)
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+
+
+def _untrained(config: Any) -> nn.Module:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(
+            f'model_type "{config.model_type}" has no causal language model. Pass one that has, '
+            'such as "gpt2" or "llama".'
+        )
+    network: nn.Module = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return network
+
+
+def _config_from(settings: dict[str, Any], vocab_size: int | None) -> Any:
+    model_type = settings.pop("model_type", None)
+    if model_type not in CONFIG_MAPPING:
+        raise UserError(
+            f"The model's config has model_type={model_type!r}. Pass a type that Transformers "
+            'knows, as in {"model_type": "gpt2", "n_layer": 4}.'
+        )
+    config_class = CONFIG_MAPPING[model_type]
+    # A size in the dict is kept if larger: it may be padded, or belong to a checkpoint's weights.
+    size = max(settings.get("vocab_size") or 0, vocab_size or 0)
+    if size and "text_config" not in settings:
+        settings = {**_ids_past(config_class(), size), **settings, "vocab_size": size}
+    return config_class(**settings)
+
+
+def _with_vocabulary(config: Any, vocab_size: int | None) -> Any:
+    config = copy.deepcopy(config)
+    if vocab_size:
+        text = config.get_text_config()
+        text.update({**_ids_past(text, vocab_size), "vocab_size": vocab_size})
+    return config
+
+
+def _ids_past(config: Any, vocab_size: int) -> dict[str, None]:
+    """Settings that clear the special ids which a smaller vocabulary does not have."""
+    ids = {f"{n}_token_id": getattr(config, f"{n}_token_id", None) for n in ("bos", "eos", "pad")}
+    return {
+        key: None for key, value in ids.items() if isinstance(value, int) and value >= vocab_size
+    }

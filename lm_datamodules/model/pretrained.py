@@ -1,0 +1,110 @@
+"""Load saved weights, all of them or none: Transformers fills any gap with random numbers."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from ..errors import UserError, first_line
+from ..loading.ranks import tell
+from ..tokenization.adapters import adapter_base
+from .vocabulary import note_tokenizer_source
+
+_NAMES_SHOWN = 3
+_WAY_OUT = (
+    "Save the model again with plain weights and the config that fits them, or load it yourself "
+    "and pass the module in Python."
+)
+
+
+def load_pretrained(name: str, dtype: torch.dtype) -> nn.Module:
+    """The network of a Hub name or a folder. A PEFT adapter is put on its base model."""
+    path = os.path.expanduser(name)
+    if (base := adapter_base(name)) is None:
+        return _load_whole(name, dtype)
+    if find_spec("peft") is None:
+        raise UserError(f'"{name}" is a PEFT adapter. Run `pip install peft` to load it.')
+    if os.path.exists(os.path.join(path, "config.json")):
+        return _load_whole(name, dtype)  # The base model is in the folder too.
+    # In one call, Transformers would report on the adapter's weights alone.
+    network: Any = _load_whole(base, dtype, f'"{base}", the base model of "{name}",')
+    with _explained(f'the adapter "{name}"', f'Check that it is whole, and made for "{base}".'):
+        report = network.load_adapter(path, is_trainable=True)
+    _check_weights(f'The adapter "{name}"', network, vars(report), is_adapter=True)
+    note_tokenizer_source(network, path)
+    adapted: nn.Module = network.eval()
+    return adapted
+
+
+def _load_whole(name: str, dtype: torch.dtype, label: str | None = None) -> nn.Module:
+    label = label or f'"{name}"'
+    with _explained(f"model {label}", "Pass the Hub name or folder of a causal language model."):
+        network, report = AutoModelForCausalLM.from_pretrained(
+            os.path.expanduser(name),
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
+        )
+    _check_weights(f"Model {label}", network, report)
+    whole: nn.Module = network
+    return whole
+
+
+@contextmanager
+def _explained(what: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UserError(
+            f"Could not load {what} since it needs a package that is missing, such as a "
+            f"quantization back end ({' '.join(str(error).split())}). Install that, or pass a "
+            "model that does without."
+        ) from error
+    except Exception as error:  # Back ends and damaged files raise nearly anything.
+        raise UserError(f"Could not load {what} ({first_line(error)}). {advice}") from error
+
+
+def _check_weights(
+    label: str, network: Any, report: Mapping[str, Any], is_adapter: bool = False
+) -> None:
+    missing, unused = report["missing_keys"], report["unexpected_keys"]
+    if missing:
+        instead = f" It has {_listed(unused)} instead." if unused else ""
+        raise UserError(
+            f"{label} lacks {_listed(missing)}, which would be left random.{instead} {_WAY_OUT}"
+        )
+    if misshapen := [key for key, *_ in report["mismatched_keys"]]:
+        raise UserError(
+            f"{label} has {_listed(misshapen)} in another shape than its config says. {_WAY_OUT}"
+        )
+    # A scale or a bias beside a layer's weight changes what the layer computes. A back end knows
+    # which of its own it can do without.
+    layers = {
+        name
+        for root in (network, network.base_model)
+        for name, module in root.named_modules()
+        if isinstance(getattr(module, "weight", None), torch.Tensor)
+    }
+    # So does a block beyond those that the config counts.
+    kinds = set(map(_unnumbered, layers))
+    needed = [key for key in unused if is_adapter or _unnumbered(key.rpartition(".")[0]) in kinds]
+    if needed and not getattr(network, "is_quantized", False):
+        raise UserError(f"{label} has {_listed(needed)}, which its layers would ignore. {_WAY_OUT}")
+    if unused:
+        tell(f"{label} has {_listed(unused)}, which {type(network).__name__} does not use.")
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\.\d+\b", ".N", name)
+
+
+def _listed(keys: Collection[str]) -> str:
+    more = len(keys) - _NAMES_SHOWN
+    return ", ".join(sorted(keys)[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,0 +1,206 @@
+"""A corpus together with a tokenizer: its splits, their limits, and the store of each."""
+
+import copy
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from ..cache import cache_root
+from ..errors import UserError
+from ..sources.alphabet import alphabet_of
+from ..sources.transform import Transform
+from ..tokenization import Tokenizer
+from ..tokenization.characters import CharTokenizer
+from . import Recipe, TokenStore, load_shared_tokenizer, prepare_store, sample_of
+from .corpus import Corpus
+from .splits import Portion, portions_of
+
+
+class NoTokenizerError(UserError, AttributeError):
+    """Also an AttributeError, so that `getattr(data, name, None)` finds that there is none."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keywords of a DataModule that decide its tokens, and what follows from the others."""
+
+    tokenizer: str | os.PathLike[str] | Tokenizer | None
+    add_bos: bool | None
+    add_eos: bool
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    transform: Callable[[dict[str, Any]], Any] | None
+    cache_key: str | None
+    # The same, unless the function is a mixture's.
+    transform_key: str | None
+    split: str | Sequence[float] | None
+    split_seed: int
+    split_by: str | None
+    max_train_tokens: int | None
+    max_eval_tokens: int | None
+    limit_by: str
+    storage_options: Mapping[str, Any] | None
+    cache_dir: str | os.PathLike[str] | None
+    # Without a limit, holding out documents would read all of a corpus of any size.
+    held_out_tokens: int
+    # For a corpus whose records must stay whole.
+    longest_record: int
+    needs_bos: bool
+    # A run goes on under the edition of the defaults that it began with. See docs/cache.md.
+    edition: int = 2
+
+
+class TokenizedCorpus:
+    """Nothing is listed, loaded or read until it is needed, and nothing twice."""
+
+    def __init__(
+        self,
+        make_corpus: Callable[[], Corpus],
+        settings: Settings,
+        tokenizers: dict[Any, Tokenizer],
+        say: Callable[..., None],
+    ) -> None:
+        self.settings = settings
+        self.say = say
+        self.cache = cache_root(settings.cache_dir)
+        self._make_corpus = make_corpus
+        # Those loaded so far, by this corpus or by others that are mixed with it.
+        self._tokenizers = tokenizers
+        self._stores: dict[tuple[Portion, int | None], TokenStore] = {}
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return self._make_corpus()
+
+    @cached_property
+    def origins(self) -> Mapping[str, Any]:
+        return self.corpus._origins(self)
+
+    @cached_property
+    def portions(self) -> dict[str, Portion]:
+        if self.corpus._is_split and self.settings.split is None:
+            return {split: Portion(split) for split in self.origins}
+        return portions_of(self.origins, self.settings.split)
+
+    @cached_property
+    def transform(self) -> Transform | None:
+        settings = self.settings
+        if settings.transform is None:
+            return None
+        return Transform(settings.transform, settings.transform_key, settings.edition == 1)
+
+    @property
+    def samples(self) -> bool:
+        """Whether a limit draws from the whole of a split, which is then all tokenized."""
+        is_ordered = self.corpus._is_ordered_by_source and self.settings.edition > 1
+        return is_ordered or self.settings.limit_by == "sample"
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        settings, spec = self.settings, self.settings.tokenizer
+        tokens = settings.bos_token, settings.eos_token, settings.pad_token
+        if spec is None:
+            raise NoTokenizerError(
+                "This DataModule has no tokenizer, so it does not know its vocabulary. Pass the "
+                'one that wrote the files, such as tokenizer="openai-community/gpt2".'
+            )
+        if spec == "char":
+            lacks_bos = (settings.add_bos or settings.needs_bos) and not settings.bos_token
+            needs_marker = bool(lacks_bos or (settings.add_eos and not settings.eos_token))
+            with self._reading():
+                alphabet = alphabet_of(list(self.origins.values()), self.cache)
+            spec = CharTokenizer(alphabet, with_marker=needs_marker)
+        if (spec, tokens) not in self._tokenizers:
+            self._tokenizers[spec, tokens] = load_shared_tokenizer(spec, self.cache, *tokens)
+        return self._tokenizers[spec, tokens]
+
+    def refresh(self, lists_again: bool) -> None:
+        """The files, or the repository's commit, may have changed since this object last looked."""
+        self._stores = {key: store for key, store in self._stores.items() if store.is_temporary}
+        for name in ("corpus", "origins", "portions", "tokenizer") * lists_again:
+            vars(self).pop(name, None)
+
+    def build(self, recipe: Recipe, executor: Executor | None) -> TokenStore:
+        return prepare_store(recipe, self.cache, executor)
+
+    def building_with(self, build: Callable[[Recipe, Executor | None], TokenStore]) -> Self:
+        """A fresh look at the same corpus, whose stores `build` makes in place of the cache."""
+        job = copy.copy(self)
+        job.refresh(lists_again=True)
+        vars(job)["build"] = build
+        return job
+
+    def markers(self, with_eos: bool = True) -> tuple[int | None, int | None]:
+        """The ids to put before and after each document."""
+        tokenizer, settings = self.tokenizer, self.settings
+        add_bos = bool(tokenizer.prefix) if settings.add_bos is None else settings.add_bos
+        add_eos = settings.add_eos and with_eos
+        wanted = {"bos": (add_bos, tokenizer.bos_id), "eos": (add_eos, tokenizer.eos_id)}
+        for role, (is_added, id_) in wanted.items():
+            if is_added and id_ is None:
+                raise UserError(
+                    f"The tokenizer {tokenizer.name} has no {role.upper()} token to mark documents "
+                    f'with. Name one of its tokens with {role}_token="...", or pass '
+                    f"add_{role}=False."
+                )
+        return tokenizer.bos_id if add_bos else None, tokenizer.eos_id if add_eos else None
+
+    def store(self, split: str, executor: Executor | None = None) -> TokenStore:
+        """Open the split, building what the cache lacks."""
+        settings, portion = self.settings, self.portions[split]
+        is_cut = not portion.is_whole and self.corpus._cuts_tokens(settings.split_by)
+        limit, is_sampled = settings.max_train_tokens, self.samples
+        if split != "train":
+            for_held_out = None if portion.is_whole or is_cut else settings.held_out_tokens
+            limit = settings.max_eval_tokens or self.corpus._eval_tokens(for_held_out)
+        if is_cut:
+            whole = self._tokens(Portion(portion.origin), None, executor)
+            store = whole.view(*portion.bounds(len(whole)))
+        else:
+            store = self._tokens(portion, None if is_sampled else limit, executor)
+        if limit is not None and is_sampled and len(store) > limit:
+            self.say(f"{split}: a sample from all {len(store):,} tokens.")
+            draw = sample_of if settings.limit_by == "sample" else self.corpus._spread
+            store = draw(store, limit, settings.split_seed)
+        elif limit is not None and not is_sampled and len(store) >= limit:
+            store = store.view(0, limit)
+            self.say(
+                f"{split}: only the first {limit:,} tokens. Set "
+                f"max_{'train' if split == 'train' else 'eval'}_tokens for more, or "
+                'limit_by="sample" to draw them from the whole split.'
+            )
+        may_be_empty = self.corpus._is_split if portion.is_whole else settings.edition == 1
+        if not len(store) and (split == "train" or not may_be_empty):
+            raise self._empty(split, store.label, executor)
+        return store
+
+    def _empty(self, split: str, label: str, executor: Executor | None) -> UserError:
+        portion, is_chat = self.portions[split], self.corpus._is_chat
+        what = "conversation" if is_chat else "text"
+        if portion.is_whole or (
+            split == "train" and not len(self._tokens(Portion("train"), None, executor))
+        ):
+            column = "" if is_chat else ", and that text_column= is right"
+            return UserError(
+                f"There is no {split} {what} in {label}. Check that it is not empty{column}."
+            )
+        cause = "all of it was held out" if split == "train" else "none of it was held out"
+        return UserError(
+            f"There is no {split} {what} in {label}: there is so little to divide that {cause}. "
+            "Pass split=(1, 0) to train on all of it, or validation data of its own, or "
+            'split_by="position" to hold out its end.'
+        )
+
+    def _tokens(self, portion: Portion, limit: int | None, executor: Executor | None) -> TokenStore:
+        if (portion, limit) not in self._stores:
+            with self._reading():
+                self._stores[portion, limit] = self.corpus._tokens(self, portion, limit, executor)
+        return self._stores[portion, limit]
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return self.transform.in_use() if self.transform else nullcontext()

@@ -1,1 +1,0 @@
-"""Calling any language model, and its token losses. Nothing here imports Lightning."""
