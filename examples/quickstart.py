@@ -4,12 +4,17 @@ from pydoc_data.topics import topics
 
 from lightning import Callback, Trainer, seed_everything
 
-from lm_datamodules import CausalLM, LMDataModule
+from lm_datamodules import CausalLM, Corpus, LMDataModule
+
+
+class PythonHelp(Corpus):
+    def read(self, part):
+        return topics.values()
 
 
 class PythonHelpDM(LMDataModule):
-    def documents(self, split):
-        return topics.values()
+    def make_corpus(self):
+        return PythonHelp()
 
 
 class PrintPerplexity(Callback):

@@ -41,3 +41,9 @@ def check_flags(owner: object, *names: str) -> None:
     for name in names:
         if not isinstance(value := getattr(owner, name), bool):
             raise UserError(f"{name}={value!r} is not valid. Pass True or False.")
+
+
+def check_texts(owner: object, *names: str) -> None:
+    for name in names:
+        if not isinstance(value := getattr(owner, name), str | None):
+            raise UserError(f"{name}={value!r} is not valid. Pass a string.")

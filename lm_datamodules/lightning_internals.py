@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from lightning import LightningModule, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.distributed import _InfiniteBarrier
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Callback)
 
+_last_barrier: list[Any] = []
 _COUNTERS = ("ready", "started", "processed", "completed")
 _VALIDATION = "epoch_loop.val_loop.batch_progress"
 _WARNINGS_WITH_NO_REMEDY = (
@@ -27,9 +29,18 @@ _WARNINGS_WITH_NO_REMEDY = (
 )
 
 
+def add_callback(trainer: Any, kind: type[C]) -> C:
+    """The Trainer's callback of this kind. A new one goes ahead of the user's."""
+    if (found := next((one for one in trainer.callbacks if isinstance(one, kind)), None)) is None:
+        trainer.callbacks.insert(0, found := kind())
+    return found
+
+
 def patient_barrier() -> Any:
     """A context that ends when all ranks have left it, however long that takes. It has a group."""
-    return _InfiniteBarrier()
+    # Kept, since torch 2.6 can deadlock when a gloo group is freed right after its last use.
+    _last_barrier[:] = [_InfiniteBarrier()]
+    return _last_barrier[0]
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
@@ -110,7 +121,8 @@ def ends_step(trainer: Trainer) -> bool:
 
 def validation_interval(trainer: Trainer) -> int | float | None:
     """In batches, or as a share of an epoch. None if it is a time."""
-    return None if trainer._val_check_time_interval is not None else trainer.val_check_interval
+    interval: Any = trainer.val_check_interval
+    return None if trainer._val_check_time_interval is not None else interval
 
 
 def fetches_for_itself(trainer: Trainer) -> bool:

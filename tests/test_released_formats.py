@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from lm_datamodules import BestFit, LMDataModule, MixtureDM, Packed, TextFilesDM
-from lm_datamodules.loading.permutation import permute
+from lm_datamodules.loading.shuffle import permute
 
 from support import digest, quiet_trainer, stream_of, write_jsonl
 from support.training import Recorder, numbered_data, numbers_of, write_numbered

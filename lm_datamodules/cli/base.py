@@ -3,8 +3,9 @@
 import os
 from argparse import ArgumentError
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -12,9 +13,13 @@ from jsonargparse import Namespace, set_parsing_settings
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
+import lm_datamodules
+
+from ..corpora.mixture import migrated
 from ..datamodule import LMDataModule
 from ..errors import UserError
 from ..model.causal_lm import CausalLM
+from ..model.checkpoints import read_checkpoint
 from ..model.vocabulary import has_tokenizer
 from .mistakes import gist
 
@@ -27,6 +32,9 @@ class ConfigCLI(LightningCLI):
         os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")
         # For a DataModule as a Slice's `data`.
         set_parsing_settings(instantiate_subclass_spec_in_any=True)
+        # A short name, as in --data WikiTextDM, is known only once its class has been imported.
+        for name in dir(lm_datamodules):
+            getattr(lm_datamodules, name)
         super().__init__(args=argv, seed_everything_default=0, **options)
 
     def init_parser(self, **kwargs: Any) -> LightningArgumentParser:
@@ -55,6 +63,15 @@ def config_mistakes() -> Iterator[None]:
         raise
     except (ArgumentError, ValueError) as error:
         raise UserError(gist(error)) from error
+
+
+def migrate_mixture(config: Namespace) -> None:
+    """Bring up to date a mixture's config that version 0.1 saved, if its run is being resumed."""
+    arguments, path = config.get("data.init_args"), Path(str(config.get("ckpt_path"))).expanduser()
+    if isinstance(arguments, Namespace) and "sources" in arguments and path.is_file():
+        with suppress(UserError):  # whoever loads the checkpoint will say what is wrong with it
+            for name, value in migrated(arguments.as_dict(), read_checkpoint(path)).items():
+                arguments[name] = value
 
 
 def follow_model(data: object, config: Namespace) -> None:

@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..datamodule import LMDataModule
-from ..loading.dataset import ChunkedDataset, RowDataset
-from ..loading.dealing import FILLER, Cut, Request
-from ..loading.mixture_dataset import MixtureDataset
-from ..loading.token_rows import cut_rows
+from ..loading.batches import Request
+from ..loading.dataset import RowDataset
+from ..loading.source_rows import SourceRows
 from ..reporting import printable
 from ..tokens import TokenStore
 
@@ -39,31 +38,28 @@ class RowPrinter:
     decoder: LMDataModule | None
 
     def lines(
-        self, dataset: RowDataset, asked: NDArray[np.int64] | Request, limit: int | None = None
+        self, dataset: RowDataset, request: Request, limit: int | None = None
     ) -> Iterator[str]:
         """Two lines for each of the first `limit` rows of a batch."""
-        draws, cut, _ = asked if isinstance(asked, Request) else Request(asked)
-        layout, is_filler = dataset.layout, draws[0] == FILLER
-        draws = np.zeros_like(draws) if is_filler else draws
-        cut = cut or Cut(layout.seq_len, 0, len(draws))
         # Read as one batch, as the loaders do, since a row's padding depends on the others.
-        block = cut_rows(dataset.read(draws), cut, layout)
-        is_target = np.full(block.tokens.shape, not is_filler)
-        is_target &= True if block.is_target is None else block.is_target
-        numbers, own = np.zeros_like(draws), draws
-        if isinstance(dataset, MixtureDataset):
-            numbers, own = dataset.locate(draws)
-        sources = list(dataset.by_source.items())
-        places = np.column_stack(cut.places(layout.seq_len))[:limit].tolist()
-        for row, (long, first, room) in enumerate(places):
-            name, source = sources[numbers[long]]
-            starts, lengths, _ = source.spans(own[long : long + 1])
+        layout, block = dataset.layout, dataset.rows_at(request)
+        is_target = (
+            np.ones(block.tokens.shape, bool) if block.is_target is None else block.is_target
+        )
+        names = list(dataset.by_source)
+        places = np.column_stack(request.cut_at(layout.seq_len).places(layout.seq_len))
+        for row, (long, first, room) in enumerate(places[:limit].tolist()):
+            ((_, source, own),) = dataset.divided(request.indices[long : long + 1])
+            name = names[source.number] if len(names) > 1 else names[0]
+            starts, lengths, _ = source.spans(own)
             leads = int(source.rows.first_token is not None)
             within = range(first - leads, first - leads + room + layout.overlap)
             spans = list(_clipped(zip(starts, lengths, strict=True), within))
             pieces = [piece for span in spans for piece in _pieces(source, *span)]
-            pass_, index = divmod(int(own[long]), len(source))
-            prefix = "filler, with no target: " * bool(is_filler) + f"source {name}, " * bool(name)
+            pass_, index = divmod(int(own[0]), len(source))
+            prefix = "padding, with no target: " * request.is_padding + f"source {name}, " * bool(
+                name
+            )
             part = f", places {first}-{first + room - 1}" * (room < layout.seq_len)
             origin = _origin(source, spans, pieces) if spans else "only padding"
             yield printable(f"  {prefix}pass {pass_}, row {index}{part}: {origin}")
@@ -113,7 +109,7 @@ def _clipped(spans: Iterable[tuple[int, int]], within: range) -> Iterator[tuple[
         place += length
 
 
-def _pieces(source: ChunkedDataset, start: int, length: int) -> Iterator[_Piece]:
+def _pieces(source: SourceRows, start: int, length: int) -> Iterator[_Piece]:
     store = source.store
     if not store.has_documents:
         yield _Piece(length)
@@ -124,7 +120,7 @@ def _pieces(source: ChunkedDataset, start: int, length: int) -> Iterator[_Piece]
         start += part
 
 
-def _origin(source: ChunkedDataset, spans: list[tuple[int, int]], pieces: list[_Piece]) -> str:
+def _origin(source: SourceRows, spans: list[tuple[int, int]], pieces: list[_Piece]) -> str:
     store = source.store
     documents = "no document ends recorded"
     if store.has_documents:

@@ -5,14 +5,15 @@ from argparse import ArgumentParser
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import asdict
+from math import inf
 from multiprocessing import get_context
 
 from ..datamodule import LMDataModule
 from ..errors import UserError, whole_number
 from ..evaluation.overlap.texts import overlap_of
 from .inspect import print_lines
-from .inspect_find import read_steps
 from .run_config import read_run
+from .run_plan import limits_before, read_plan
 
 _DESCRIPTION = "Scan a run's training tokens for slices, its own held-out splits, or files."
 
@@ -24,11 +25,12 @@ def main(argv: list[str]) -> None:
     if not isinstance(data, LMDataModule):
         raise UserError(f"{type(data).__name__} is not an LMDataModule. Pass --data one that is.")
     workers = whole_number("--workers", args.workers)
-    steps, notes = read_steps(run, data)
+    plan, notes = read_plan(run, data)
+    notes += limits_before(run, inf, inf, "any later steps named here")
     with (
         ProcessPoolExecutor(workers, get_context("spawn")) if workers > 1 else nullcontext() as pool
     ):
-        results = overlap_of(data, args.slices, args.n, pool, steps)
+        results = overlap_of(data, args.slices, args.n, pool, plan)
     if args.json:
         plain = {name: {"fraction": one.fraction, **asdict(one)} for name, one in results.items()}
         print_lines([json.dumps({"results": plain, "notes": notes}, indent=2)])

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from ..datamodule import LMDataModule
-from ..datamodule.checkpoints import SHARDED_METADATA, read_checkpoint
-from ..datamodule.hparams import NOT_SAVED, revive
 from ..errors import MissingFileError, UserError, first_line
+from ..loading.serialization import NOT_SAVED, deserialize
 from ..loading.state import DataState
+from ..model.checkpoints import SHARDED_METADATA, read_checkpoint
 from ..model.networks import build_network
 from ..model.pretrained import load_pretrained
 from ..model.vocabulary import other_meaning
@@ -136,4 +136,4 @@ def _saved_tokenizer(class_name: str, arguments: Mapping[str, Any]) -> Tokenizer
         raise UserError('"char" needs the DataModule, which the checkpoint does not describe')
     settings = {key: value for key, value in arguments.items() if not key.startswith("_")}
     saved = {"class_path": class_name, "init_args": settings}
-    return revive("The DataModule", saved, LMDataModule)._tokenizer
+    return deserialize("The DataModule", saved, LMDataModule)._tokenizer

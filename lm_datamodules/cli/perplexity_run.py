@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from ..cache import cache_root
-from ..datamodule.checkpoints import read_checkpoint
 from ..errors import UserError, first_line
 from ..evaluation.c4 import was_trained_on_c4
 from ..evaluation.evaluate import evaluate_perplexity
 from ..evaluation.evaluation import Evaluation
 from ..evaluation.result import PerplexityResults
 from ..evaluation.slices import DEFAULT_SLICES, Slice
+from ..model.checkpoints import read_checkpoint
 from ..reporting import log
 from .perplexity_model import ModelSource, choose_device
 from .perplexity_report import Report

@@ -10,7 +10,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser
 
 from ..datamodule import LMDataModule
 from ..errors import UserError
-from .base import ConfigCLI, config_mistakes, follow_model, require
+from .base import ConfigCLI, config_mistakes, follow_model, migrate_mixture, require
 from .mistakes import PROGRAM
 from .own_config import narrowed
 
@@ -70,6 +70,7 @@ class _RunReader(ConfigCLI):
     def instantiate_classes(self) -> None:
         config = self.config
         require(config.get("data"), "data", "--data WikiTextDM")
+        migrate_mixture(config)
         wanted = Namespace(data=config.data, trainer=Namespace(callbacks=config.trainer.callbacks))
         with config_mistakes():
             made = self.parser.instantiate(wanted)

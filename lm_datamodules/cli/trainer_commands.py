@@ -11,11 +11,11 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, SaveConfigCallback
 
-from ..datamodule.checkpoints import read_checkpoint
 from ..errors import UserError
 from ..lightning_internals import checkpoint_being_loaded, wraps_weights
+from ..model.checkpoints import read_checkpoint
 from ..storage.urls import public_options, without_secrets
-from .base import ConfigCLI, config_mistakes, follow_model, require
+from .base import ConfigCLI, config_mistakes, follow_model, migrate_mixture, require
 from .mistakes import PROGRAM
 from .predictions import PredictionsFile
 
@@ -85,6 +85,7 @@ class TrainerCLI(ConfigCLI):
     def before_instantiate_classes(self) -> None:
         config = self.config[self._command]
         config.ckpt_path = self._ckpt_path
+        migrate_mixture(config)
         require(config.get("model"), "model", "--model.model EleutherAI/pythia-14m")
         if config.model.class_path.endswith(".CausalLM"):
             require(config.get("data"), "data", "--data WikiTextDM")

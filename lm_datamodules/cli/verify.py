@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..cache import cache_root, read_json
 from ..errors import UserError
-from ..loading.chunking import plans
+from ..loading import cached_array as plans
 from ..reporting import counted, printable, progress_bar
 from ..storage import Location, locate
 from ..storage.urls import is_url

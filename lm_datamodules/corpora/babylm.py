@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from ..datamodule import LMDataModule
-from ..datamodule.signature import generated_init
 from ..errors import UserError
 from ..sources.base import Source
 from ..sources.files import FileSource
@@ -22,7 +22,6 @@ from ..tokens.tokenized import TokenizedCorpus
 _ENDINGS = {"train": "train", "val": "dev", "test": "test"}
 
 
-@generated_init()
 class BabyLMDM(LMDataModule):
     """The BabyLM challenge's text, of the kind and amount a child meets. A file is a document.
 
@@ -33,15 +32,23 @@ class BabyLMDM(LMDataModule):
         revision: Of `repo`.
         val_repo: Of the validation files.
         test_repo: Of the test files.
+        options: The keywords of `LMDataModule`.
     """
 
-    path: PathsLike | None = None
-    _: KW_ONLY
-    use_only: str | Sequence[str] | None = None
-    repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-2026-Strict-Small"
-    revision: str | None = None
-    val_repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-dev"
-    test_repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-Test"
+    def __init__(
+        self,
+        path: PathsLike | None = None,
+        *,
+        use_only: str | Sequence[str] | None = None,
+        repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-2026-Strict-Small",
+        revision: str | None = None,
+        val_repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-dev",
+        test_repo: str | os.PathLike[str] = "BabyLM-community/BabyLM-Test",
+        **options: Any,
+    ) -> None:
+        self.path, self.use_only, self.repo = path, use_only, repo
+        self.revision, self.val_repo, self.test_repo = revision, val_repo, test_repo
+        super().__init__(**options)
 
     def make_corpus(self) -> Corpus:
         repos = [os.fspath(repo) for repo in (self.repo, self.val_repo, self.test_repo)]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import ClassVar
 
-from ..datamodule.signature import generated_init
 from ..sources.base import Source
 from ..sources.regrouped import Regrouped
 from ..tokens.tokenized import TokenizedCorpus
@@ -16,13 +16,12 @@ class _BookCorpus(HubCorpus):
         return {"train": Regrouped(sentences, passages_of_64, "passages_of_64", across_parts=False)}
 
 
-@generated_init(kw_only=True)
 class BookCorpusDM(HubDataModule):
     """Self-published novels (Zhu et al., 2015), in passages of 64 sentences, with 10% held out."""
 
     corpus = _BookCorpus("rojagtap/bookcorpus")
 
-    split_seed: int = 42
+    _defaults: ClassVar = {"split_seed": 42}
 
 
 def passages_of_64(lines: Iterable[str]) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """C4."""
 
-from ..datamodule.text import DEFAULT_EVAL_TOKENS
+from ..tokens.tokenized import HELD_OUT_TOKENS
 from .hub import HubCorpus, HubDataModule
 
 
 class _C4(HubCorpus):
+    is_c4 = True
+
     def _eval_tokens(self, for_held_out: int | None) -> int:
-        return DEFAULT_EVAL_TOKENS
+        return HELD_OUT_TOKENS
 
 
 class C4DM(HubDataModule):

@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 from ..chat import ChatEncoder, ChatTemplate
 from ..datamodule import LMDataModule
-from ..datamodule.hparams import plain
-from ..datamodule.signature import generated_init
 from ..errors import UserError, check_choice
 from ..loading.chunking import PerDocument
+from ..loading.serialization import serialize
 from ..sources.base import Source
 from ..tokens.corpus import Corpus
 from ..tokens.labelled_corpus import LabelledCorpus
@@ -18,11 +17,12 @@ from ..tokens.tokenized import TokenizedCorpus
 from .records import split_record_sources
 
 
-@generated_init(without=("add_bos", "add_eos", "drop_targetless_rows"))
 class ChatDM(LMDataModule):
     """Conversations in the tokenizer's chat template, with the loss on the assistant's turns.
 
     The layout is recognised: `messages`, ShareGPT, Alpaca, or prompt with completion.
+    By default a row is one conversation, and held-out ones have no limit on their tokens.
+    `transform` gives a record of a known layout.
 
     Args:
         path: Files, a folder or a glob, local or at URLs, a Hub name, a dataset or a list of
@@ -38,37 +38,47 @@ class ChatDM(LMDataModule):
         encoding: Of the files, as Python names it.
         quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
             fields. By default they enclose fields, and a file that leaves doubt is refused.
-        chunking: How tokens become rows. By default, `PerDocument()`: a conversation a row.
-        transform: A function from a record to a record of a known layout, or to None to drop it.
-        split_by: "document", the default, assigns each conversation by a hash, and "position"
-            holds out the last ones.
-        max_eval_tokens: The same for validation and test. By default, no limit.
+        options: The keywords of `LMDataModule`.
     """
 
-    path: Any
-    _: KW_ONLY
-    val_path: Any = None
-    test_path: Any = None
-    name: str | None = None
-    revision: str | None = None
-    chat_template: str | os.PathLike[str] | None = None
-    template_kwargs: Mapping[str, Any] | None = None
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    on_bad_record: Literal["error", "skip"] = "error"
-    encoding: str = "utf-8"
-    quoting: bool | None = None
+    _defaults: ClassVar = {"chunking": PerDocument()}
+    _inapplicable: ClassVar = {"add_bos": None, "add_eos": None}
 
-    _default_chunkings = PerDocument(), PerDocument()
+    def __init__(
+        self,
+        path: Any,
+        *,
+        val_path: Any = None,
+        test_path: Any = None,
+        name: str | None = None,
+        revision: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        train_on: Literal["assistant", "last", "all"] = "assistant",
+        on_bad_record: Literal["error", "skip"] = "error",
+        encoding: str = "utf-8",
+        quoting: bool | None = None,
+        **options: Any,
+    ) -> None:
+        self.path, self.val_path, self.test_path = path, val_path, test_path
+        self.name, self.revision, self.chat_template = name, revision, chat_template
+        self.template_kwargs, self.train_on, self.on_bad_record = (
+            template_kwargs,
+            train_on,
+            on_bad_record,
+        )
+        self.encoding, self.quoting = encoding, quoting
+        super().__init__(**options)
 
-    def _check_options(self) -> None:
-        super()._check_options()
+    def _configure(self) -> None:
+        super()._configure()
         check_choice("train_on", self.train_on, ("assistant", "last", "all"))
         check_choice("on_bad_record", self.on_bad_record, ("error", "skip"))
         if not isinstance(self.chat_template, str | os.PathLike | None):
             raise UserError("chat_template= is not valid. Pass Jinja text, or a file of it.")
         if not isinstance(self.template_kwargs, Mapping | None):
             raise UserError(
-                f"template_kwargs={plain(self.template_kwargs)!r} is not valid. Pass a dict, like "
+                f"template_kwargs={serialize(self.template_kwargs)!r} is not valid. Pass a dict, like "
                 '{"enable_thinking": False}.'
             )
         for name in ("path", "val_path", "test_path"):

@@ -2,20 +2,19 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from ..chat import ChatTemplate
 from ..datamodule import LMDataModule
-from ..datamodule.feeds import CorpusFeed
-from ..datamodule.signature import generated_init
 from ..errors import UserError
 from ..loading.chunking import PerDocument
-from ..loading.prompt_batches import PromptBatches
 from ..reporting import counted
 from ..sources.formats import has_rows
 from ..sources.paths import is_paths
@@ -27,20 +26,20 @@ from ..tokens.corpus import Corpus
 from ..tokens.labelled import Labelled
 from ..tokens.labelled_corpus import LabelledCorpus
 from ..tokens.prompt_spool import CONVERSATIONS, NotingInput, Spool
-from ..tokens.prompt_store import as_released
+from ..tokens.prompt_store import as_released, prompt_and_target
 from ..tokens.splits import Portion, portions_of
 from ..tokens.tokenized import TokenizedCorpus
 from .files import files_by_split
 from .prompt_encoders import CUT, EMPTY, PredictionEncoder, PromptEncoder
 
 
-@generated_init()
 class PromptDM(LMDataModule):
     """Prompt and target records, or conversations.
 
     Training, validation and test rows are prompt + target + EOS, one a row, with the loss on the
     target and EOS. The two are tokenized apart, so a target brings its own leading space. A
     conversation's target is its last assistant turn, and its prompt ends in the generation prompt.
+    `transform` gives a record or a pair.
 
     Args:
         data: A list of dicts or pairs, a JSONL, JSON, CSV, Parquet or Arrow file, or a dataset. A
@@ -49,26 +48,42 @@ class PromptDM(LMDataModule):
         test_data: The same for testing and prediction.
         prompt_column: The field that holds the prompt.
         target_column: The field that holds the target. None if there are only prompts.
-        transform: A function from a record to a record or a pair, or to None to drop it.
         encoding: Of the files, as Python names it.
         quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
             fields. By default they enclose fields, and a file that leaves doubt is reported.
         chat_template: For conversations: a template, as text or a file, if not the tokenizer's.
         template_kwargs: Variables for the template.
+        options: The keywords of `LMDataModule`.
     """
 
-    data: Any
-    _: KW_ONLY
-    val_data: Any = None
-    test_data: Any = None
-    prompt_column: str = "prompt"
-    target_column: str | None = "target"
-    encoding: str = "utf-8"
-    quoting: bool | None = None
-    chat_template: str | os.PathLike[str] | None = None
-    template_kwargs: dict[str, Any] | None = None
+    _defaults: ClassVar = {"chunking": PerDocument()}
 
-    _default_chunkings = PerDocument(), PerDocument()
+    def __init__(
+        self,
+        data: Any,
+        *,
+        val_data: Any = None,
+        test_data: Any = None,
+        prompt_column: str = "prompt",
+        target_column: str | None = "target",
+        encoding: str = "utf-8",
+        quoting: bool | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        template_kwargs: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.data, self.val_data, self.test_data = data, val_data, test_data
+        self.prompt_column, self.target_column, self.encoding = (
+            prompt_column,
+            target_column,
+            encoding,
+        )
+        self.quoting, self.chat_template, self.template_kwargs = (
+            quoting,
+            chat_template,
+            template_kwargs,
+        )
+        super().__init__(**options)
 
     def make_corpus(self) -> Corpus:
         for name in ("data", "val_data", "test_data"):
@@ -86,16 +101,14 @@ class PromptDM(LMDataModule):
         Those are the test split, or else the validation data if it was given, or else all of
         `data`. They are in order, each once across the ranks, and `inputs` is ready for `generate`.
         """
-        feed = self._feed
-        assert isinstance(feed, CorpusFeed)
-        job = feed.corpus
+        job = self._mixture.sources[""].corpus
         # Records held out only to validate on are no reason to predict for fewer.
         split = "val" if "val" in job.origins and "test" not in job.portions else "test"
         assert isinstance(job.corpus, _Prompts)
         bos = job.markers(with_eos=False)[0]
-        encoder = PredictionEncoder(bos, None, self.seq_len, *job.corpus._chat(job))
+        encoder = PredictionEncoder(bos, None, self._options.seq_len, *job.corpus._chat(job))
         store = _encoded(job, job.portions.get(split, Portion("train")), encoder, None)
-        batches = PromptBatches(store, feed.layout(self._seed).pad)
+        batches = PromptBatches(store, self._mixture.pad_id)
         return self._predict_loader(batches, store.documents or 0)
 
     def _needed(self, stage: str | None) -> list[str]:
@@ -201,3 +214,25 @@ def _encoded(
     # Other machines cannot see a temporary folder.
     executor = None if spool.store.is_temporary else executor
     return prepare_store(Recipe(source, job.tokenizer), job.cache, executor)
+
+
+@dataclass
+class PromptBatches:
+    # As `PredictionEncoder` wrote it.
+    store: TokenStore
+    pad: int
+
+    def __call__(self, indexes: Sequence[int]) -> dict[str, Any]:
+        """Padded on the left, since generation goes on from the last column."""
+        prompts, targets = zip(*(prompt_and_target(self.store, n) for n in indexes), strict=True)
+        lengths = np.array([len(prompt) for prompt in prompts])
+        is_real = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
+        ids = np.full(is_real.shape, self.pad, np.int64)
+        ids[is_real] = np.concatenate(prompts)
+        return {
+            "inputs": {
+                "input_ids": torch.from_numpy(ids),
+                "attention_mask": torch.from_numpy(is_real).long(),
+            },
+            "targets": list(targets),
+        }

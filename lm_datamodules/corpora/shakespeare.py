@@ -1,14 +1,13 @@
 """Tiny Shakespeare."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar
 
 from torch.hub import download_url_to_file
 
 from ..cache import build_lock
 from ..datamodule import LMDataModule
-from ..datamodule.signature import generated_init
 from ..errors import UserError, first_line
 from ..loading.chunking import Packed, Sliding
 from ..sources.base import Source
@@ -23,30 +22,40 @@ SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 SIZE = 1_115_394
 
 
-@generated_init()
 class ShakespeareDM(LMDataModule):
     """The megabyte of Shakespeare from Karpathy's char-rnn, a character at a time.
 
     By default it trains on `Sliding(1)` and evaluates on `Packed()`, split 90/10 by position.
+    Rows are 256 tokens in the "xy" format, and with no pretrained model the tokenizer is "char".
 
     Args:
         path: A local input.txt, in place of the download.
         repo: The GitHub repository to download from.
         revision: Its branch, tag or commit.
-        tokenizer: By default, that of the pretrained model in the Trainer's module, or else "char".
+        options: The keywords of `LMDataModule`.
     """
 
-    path: PathsLike | None = None
-    _: KW_ONLY
-    repo: str = "karpathy/char-rnn"
-    revision: str = "master"
-    seq_len: int = 256
-    batch_format: Literal["hf", "xy"] = "xy"
-    add_bos: bool | None = False
-    add_eos: bool = False
-
-    _default_chunkings = Sliding(), Packed()
     _usual_tokenizer = "char"
+
+    _defaults: ClassVar = {
+        "seq_len": 256,
+        "batch_format": "xy",
+        "add_bos": False,
+        "add_eos": False,
+        "chunking": Sliding(),
+        "eval_chunking": Packed(),
+    }
+
+    def __init__(
+        self,
+        path: PathsLike | None = None,
+        *,
+        repo: str = "karpathy/char-rnn",
+        revision: str = "master",
+        **options: Any,
+    ) -> None:
+        self.path, self.repo, self.revision = path, repo, revision
+        super().__init__(**options)
 
     def make_corpus(self) -> Corpus:
         return _Shakespeare(self.path, URL.format(repo=self.repo, revision=self.revision))

@@ -1,16 +1,14 @@
 """The user's own text files."""
 
-from dataclasses import KW_ONLY
+from typing import Any
 
 from ..datamodule import LMDataModule
-from ..datamodule.signature import generated_init
 from ..sources.formats import TextOptions
 from ..sources.paths import PathsLike
 from ..tokens.corpus import Corpus
 from .files import TextFiles
 
 
-@generated_init()
 class TextFilesDM(LMDataModule):
     """Files of text, Markdown, JSONL, JSON, CSV, TSV, Parquet or Arrow, or archives of them.
 
@@ -24,16 +22,25 @@ class TextFilesDM(LMDataModule):
         encoding: Of the files, as Python names it.
         quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
             fields. By default they enclose fields, and a file that leaves doubt is reported.
+        options: The keywords of `LMDataModule`.
     """
 
-    path: PathsLike
-    _: KW_ONLY
-    val_path: PathsLike | None = None
-    test_path: PathsLike | None = None
-    text_column: str = "text"
-    separator: str | None = None
-    encoding: str = "utf-8"
-    quoting: bool | None = None
+    def __init__(
+        self,
+        path: PathsLike,
+        *,
+        val_path: PathsLike | None = None,
+        test_path: PathsLike | None = None,
+        text_column: str = "text",
+        separator: str | None = None,
+        encoding: str = "utf-8",
+        quoting: bool | None = None,
+        **options: Any,
+    ) -> None:
+        self.path, self.val_path, self.test_path = path, val_path, test_path
+        self.text_column, self.separator, self.encoding = text_column, separator, encoding
+        self.quoting = quoting
+        super().__init__(**options)
 
     def make_corpus(self) -> Corpus:
         options = TextOptions(self.text_column, self.separator, self.encoding)

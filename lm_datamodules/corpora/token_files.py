@@ -1,15 +1,13 @@
 """Token files: an export, or those that another tool wrote."""
 
+from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from ..datamodule import LMDataModule
-from ..datamodule.hparams import revive
-from ..datamodule.options import Options
-from ..datamodule.signature import generated_init
 from ..errors import UserError
-from ..loading.chunking import Chunking
+from ..loading.options import Options
 from ..reporting import counted
 from ..sources.paths import PathsLike
 from ..storage import Location
@@ -24,20 +22,11 @@ from ..tokens.splits import Portion
 from ..tokens.tokenized import TokenizedCorpus
 from .exported import ExportedCorpus, export_at
 
-# Options that work on text, and the values that leave finished tokens as they are.
-_TEXT_OPTIONS = {
-    "add_bos": (None,),
-    "add_eos": (True,),
-    "split_by": (None, "position"),
-    "split_seed": (0,),
-}
 
-
-@generated_init(without=("transform", "cache_key"))
 class TokenFilesDM(LMDataModule):
     """An export, or NumPy, nanoGPT, llm.c, Megatron, Dolma or datatrove files, read in place.
 
-    An export brings its own splits, tokenizer and chunking.
+    An export brings its own splits, tokenizer, chunking, `seq_len` and `batch_format`.
 
     Args:
         path: An export's folder or URL. Or a file, a folder, a glob, a Megatron stem or a list of
@@ -47,25 +36,36 @@ class TokenFilesDM(LMDataModule):
         dtype: Of the ids, such as "uint16", for files that do not record it.
         val_path: The validation files. Without any, `split` holds out the end of each file.
         test_path: The test files.
-        seq_len: Tokens in a row. By default an export's own, or else 1024.
-        batch_format: "hf" or "xy". By default an export's own, or else "hf".
+        options: The keywords of `LMDataModule`.
     """
 
-    path: PathsLike  # type: ignore[misc]
-    tokenizer: TokenizerLike | None = None
-    dtype: str | Any | None = None
-    _: KW_ONLY
-    val_path: PathsLike | None = None
-    test_path: PathsLike | None = None
-    seq_len: int | None = None  # type: ignore[assignment]
-    batch_format: Literal["hf", "xy"] | None = None  # type: ignore[assignment]
-
     _usual_tokenizer = None
-    _unlisted = tuple(_TEXT_OPTIONS)
-    _looked_at: tuple[object, Export | None] = None, None
+    # The ids are served as they are, and split by position.
+    _inapplicable: ClassVar = {
+        **dict.fromkeys(("transform", "cache_key", "add_bos")),
+        "add_eos": True,
+        "split_by": "position",
+    }
+    # The path and credentials that were last looked at, and the export that is there.
+    _place: tuple[Any, Any] = None, None
+    _export: Export | None = None
+
+    def __init__(
+        self,
+        path: PathsLike,
+        tokenizer: TokenizerLike | None = None,
+        dtype: str | Any | None = None,
+        *,
+        val_path: PathsLike | None = None,
+        test_path: PathsLike | None = None,
+        **options: Any,
+    ) -> None:
+        self.path, self.dtype, self.val_path = path, dtype, val_path
+        self.test_path = test_path
+        super().__init__(tokenizer=tokenizer, **options)
 
     def make_corpus(self) -> Corpus:
-        if (export := self._export(looks_again=True)) is None:
+        if (export := self._export or export_at(*self._place, must_be_finished=True)) is None:
             return _TokenFiles(self.path, self.val_path, self.test_path, self.dtype)
         for name in ("val_path", "test_path", "dtype"):
             if getattr(self, name) is not None:
@@ -74,59 +74,42 @@ class TokenFilesDM(LMDataModule):
                 )
         return ExportedCorpus(export)
 
-    def _export(self, looks_again: bool = False) -> Export | None:
-        """An export never changes, so one that was found is not read again."""
-        options = self.storage_options or vars(self).get("_mixtures_storage_options")
-        place, (known, export) = (self.path, options), self._looked_at
-        if known != place or (looks_again and export is None):
+    def _defaults_for(self, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._export is None:
+            return {}
+        rows, names = (
+            self._export.manifest.rows,
+            ("seq_len", "batch_format", "chunking", "eval_chunking"),
+        )
+        return {name: rows[name] for name in names} | {"tokenizer": self._export.tokenizer}
+
+    def _resolve(self, given: Mapping[str, Any]) -> Options:
+        # An export never changes, so one that was found is not read again.
+        if (place := (self.path, given.get("storage_options"))) != self._place or not self._export:
+            self._place, self._export = place, None
             try:
-                export = export_at(*place, must_be_finished=looks_again)
+                self._export = export_at(*place, must_be_finished=False)
             except UserError as error:
-                # A mixture may yet bring the credentials. If none does, the next look fails.
-                if looks_again or options or not isinstance(error.__cause__, OSError):
+                # A mixture may yet bring the credentials. If none does, `make_corpus` fails.
+                if place[1] or not isinstance(error.__cause__, OSError):
                     raise
-                export = None
-            self._looked_at = place, export
-        return self._looked_at[1]
+        is_char = given.get("tokenizer") == "char"
+        return super()._resolve({**given, "tokenizer": None} if is_char and self._export else given)
 
-    @property
-    def _default_chunkings(self) -> tuple[Chunking, ...]:  # type: ignore[override]
-        if (export := self._export()) is None or self.chunking is not None:
-            return LMDataModule._default_chunkings
-        rows, names = export.manifest.rows, ("chunking", "eval_chunking")
-        return tuple(revive(name, rows[name], Chunking) for name in names)  # type: ignore[type-abstract]
-
-    def _options(self) -> Options:
-        # It may have been written since this object was made.
-        export = self._export() or self._export(looks_again=True)
-        self._take_rows_of(export)
-        options = super()._options()
-        if export and options.tokenizer in (None, "char"):
-            options.tokenizer = export.tokenizer
-        return options
-
-    def _take_rows_of(self, export: Export | None) -> None:
-        for name in ("seq_len", "batch_format"):
-            if self._passed.get(name) is None:
-                vars(self)[name] = export.manifest.rows[name] if export else getattr(Options, name)
-
-    def _check_options(self) -> None:
-        self._take_rows_of(export := self._export())
-        super()._check_options()
+    def _configure(self) -> None:
+        super()._configure()
+        options = self._options
         if self.dtype is not None:
             vars(self)["dtype"] = str(parse_dtype(self.dtype))
             self._save_argument("dtype", self.dtype)
-        for name, harmless in _TEXT_OPTIONS.items():
-            seeds_sample = name == "split_seed" and self.limit_by == "sample"
-            if (value := getattr(self, name)) not in harmless and not seeds_sample:
-                raise UserError(
-                    f"{name}={value!r} does not apply to token files, whose ids are served as they "
-                    "are and split by position. Leave it out."
-                )
+        if options.split_seed and options.limit_by != "sample":
+            raise UserError(
+                "split_seed= does not apply to token files, split by position. Leave it out."
+            )
         for name in ("bos_token", "eos_token", "pad_token"):
-            if self.tokenizer is None and not export and getattr(self, name) is not None:
+            if options.tokenizer is None and getattr(options, name) is not None:
                 raise UserError(f"{name}= needs a tokenizer to look it up in. Pass tokenizer=.")
-        if isinstance(self.tokenizer, str) and self.tokenizer == "char" and not export:
+        if options.tokenizer == "char":
             raise UserError(
                 'tokenizer="char" takes its alphabet from text, and token files have none. Leave '
                 "tokenizer= out."

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, pairwise
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from ..datamodule.signature import generated_init
 from ..errors import check_choice
 from ..sources.base import Source
 from ..sources.regrouped import Regrouped
@@ -25,25 +24,27 @@ class _WikiText(HubCorpus):
         }
 
 
-@generated_init()
 class WikiTextDM(HubDataModule):
     """Good and featured Wikipedia articles (Merity et al., 2016; CC BY-SA).
 
     Args:
         name: The size, and whether rare words are kept ("raw") or replaced by <unk>.
+        options: The keywords of `LMDataModule`.
     """
 
     corpus = _WikiText(
         "Salesforce/wikitext", splits={"train": "train", "val": "validation", "test": "test"}
     )
 
-    name: Name = "wikitext-2-raw-v1"
+    def __init__(self, name: Name = "wikitext-2-raw-v1", **options: Any) -> None:
+        self.name = name
+        super().__init__(**options)
 
     def make_corpus(self) -> HubCorpus:
         return replace(super().make_corpus(), config=self.name)
 
-    def _check_options(self) -> None:
-        super()._check_options()
+    def _configure(self) -> None:
+        super()._configure()
         check_choice("name", self.name, get_args(Name))
 
 

@@ -2,21 +2,17 @@
 
 import os
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING
 
 from ..errors import UserError, check_choice
+from ..loading.mixture import DataSource, Mixture
+from ..loading.serialization import serialize
 from ..reporting import log
 from ..tokens.export.manifest import folder_at
 from ..tokens.export.writing import FORMATS, Original, export_corpus, export_mixture
-from .feeds import CorpusFeed, MixedFeed
-from .hparams import plain
-
-if TYPE_CHECKING:
-    from .module import LMDataModule
 
 
 def export_data(
-    data: "LMDataModule",
+    mixture: Mixture,
     destination: str | os.PathLike[str],
     layout: str,
     executor: Executor | None,
@@ -24,13 +20,13 @@ def export_data(
     check_choice("format", layout, FORMATS)
     if not isinstance(destination, str | os.PathLike) or destination == "":
         raise UserError(f"destination={destination!r} is not valid. Pass a folder or a URL.")
-    feed, folder = data._feed, folder_at(destination, data.storage_options)
+    folder = folder_at(destination, mixture.options.storage_options)
+    sources = {name: _original(source) for name, source in mixture.sources.items()}
     try:
-        if isinstance(feed, MixedFeed):
-            sources = {name: _original(source) for name, source in feed.sources.items()}
-            export_mixture(sources, folder, layout, executor)
+        if "" in sources:
+            export_corpus(sources[""], folder, layout, executor)
         else:
-            export_corpus(_original(feed), folder, layout, executor)
+            export_mixture(sources, folder, layout, executor)
     except OSError as error:
         if isinstance(error, UserError):
             raise
@@ -41,7 +37,7 @@ def export_data(
     log.info("Exported to %s", folder)
 
 
-def _original(feed: CorpusFeed) -> Original:
-    rows = {"seq_len": feed.options.seq_len, "batch_format": feed.options.batch_format}
-    rows |= {"chunking": plain(feed.training), "eval_chunking": plain(feed.evaluation)}
-    return Original(feed.say.name, feed.corpus, rows)
+def _original(source: DataSource) -> Original:
+    names = "seq_len", "batch_format", "chunking", "eval_chunking"
+    rows = {name: serialize(getattr(source.options, name)) for name in names}
+    return Original(source.log.name, source.corpus, rows)

@@ -6,20 +6,20 @@ from lightning import Trainer
 
 from .. import lightning_internals as internals
 from ..errors import UserError
-from ..loading.run import Course
+from ..loading.plan import Plan
+from ..loading.segments import Cursor, Pace
 from ..loading.state import DataState
-from ..loading.timeline import Cursor, Pace
-from .fit import FitRun
+from .fit import EpochFit
 
 
-class FetchingFit(FitRun):
+class FetchingFit(EpochFit):
     """The position follows the batches handed over, up to the Trainer's last step.
 
     A step of the data is still one accumulation of batches, so a Trainer's step may take several.
     """
 
-    def __init__(self, trainer: Trainer, course: Course) -> None:
-        super().__init__(trainer, course)
+    def __init__(self, trainer: Trainer, plan: Plan) -> None:
+        super().__init__(trainer, plan)
         # Batches since `steps_taken`: those handed over, and those of them that were stepped on.
         self._fetched = self._used = 0
         self._left_in_epoch = self._resumed_index = 0
@@ -37,7 +37,7 @@ class FetchingFit(FitRun):
         self._fetched += 1
 
     def restore(self, state: DataState) -> None:
-        self._fetched = self._used = 0
+        self.steps_taken, self._fetched, self._used = state.cursor.step, 0, 0
         super().restore(state)
 
     def start_epoch(self, ranks: int, batch_size: int) -> int:
@@ -60,7 +60,7 @@ class FetchingFit(FitRun):
                 f"training_step took {taken} batches for a step, so a resume would repeat some. "
                 f"Take a multiple of accumulate_grad_batches={self._accumulation}."
             )
-        if self.course.skips or self.is_weighted:
+        if self._plan.options.skip_steps or self._plan.is_weighted:
             raise UserError(
                 f"training_step took {taken} batches for a step, but skip_steps and "
                 f"num_items_in_batch count {self._accumulation} to a step. Take one batch a call, "

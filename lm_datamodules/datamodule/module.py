@@ -1,16 +1,15 @@
-"""LMDataModule: it holds a corpus, and implements Lightning's hooks."""
+"""LMDataModule: it holds a mixture of sources, and implements Lightning's hooks."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from copy import copy
+from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from itertools import chain, repeat
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning import LightningDataModule, LightningModule, Trainer
@@ -21,66 +20,151 @@ from .. import lightning_internals as internals
 from ..errors import UserError, check_choice, whole_number
 from ..evaluation.overlap.result import OverlapResult
 from ..loading.batches import Batch, collate
-from ..loading.chunking import Chunking, Packed
+from ..loading.chunking import Chunking
 from ..loading.dataset import RowDataset
 from ..loading.loaders import EpochLoader, Workers, batch_loader, predict_loader
+from ..loading.mixture import DataSource, Mixture, stand_in
+from ..loading.options import KEYWORDS, Options
 from ..loading.ordered import OrderedDataset
-from ..loading.ranks import Ranks, ambient_ranks, in_process_group
-from ..loading.run import BaseRun, Course, pace_for
+from ..loading.plan import Plan
+from ..loading.ranks import OnceLogger, Ranks, ambient_ranks, in_process_group
 from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, PredictSampler
-from ..loading.staged_run import StagedRun
+from ..loading.stages import Stage
 from ..loading.state import DataState
+from ..model.checkpoints import read_checkpoint, state_in
 from ..model.isolation import guard_if_isolated
 from ..split_names import SPLITS
-from ..tokenization import Tokenizer
+from ..tokenization import Tokenizer, TokenizerLike
 from ..tokens.corpus import Corpus
-from ..tokens.tokenized import Settings
 from .agreement import on_all_ranks
 from .arguments import Arguments
-from .checkpoints import read_checkpoint, state_in
-from .feeds import CorpusFeed, MixedFeed, Speaker, existing, stand_in
-from .fit import FitLoader, FitSampler, add_callback
-from .means import ExactMeans
-from .model_checks import VocabularyCheck
-from .options import GPT2, Options
-from .progress import Progress
-from .signature import RecordsCall, generated_init, overridable
-from .text import Documents
+from .callbacks import ExactMeans, VocabularyCheck
+from .export import export_data
+from .fit import FitLoader, FitSampler
+from .progress import Counted, Progress
 
 _NEEDED = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("test",)}
 # These change how rows are served, not what they are. Lightning's tuners set them during a run.
 _SERVING = ("batch_size", "eval_batch_size", "num_workers")
 
 
-@generated_init()
-class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
+class LMDataModule(Arguments, LightningDataModule):
     """The base of every corpus: tokenizes it once, then serves sharded, seeded, resumable rows.
 
-    A subclass implements `make_corpus`. For text that one function can yield, `documents` and
-    `corpus_key` will do instead.
+    A subclass implements `make_corpus`. Every DataModule takes these keywords, and None leaves one
+    to the corpus's own default, or to a mixture.
+
+    Args:
+        tokenizer: A Hub name, a folder, a tokenizer.json, a tokenizer object, "char" or "byte".
+            By default, that of the pretrained model in the Trainer's module, or else GPT-2's.
+        allow_other_tokenizer: Accept one that gives a pretrained model's ids other meanings.
+        seq_len: Tokens in a row. By default, 1024.
+        batch_size: Rows in a training batch, per device.
+        eval_batch_size: Rows in any other batch, per device. By default, `batch_size`.
+        seed: Of the order. By default, the one given to `seed_everything`, or else 0.
+        shuffle: Whether training rows come in a new order each pass. By default, they do.
+        chunking: How tokens become rows. By default, `Packed()`.
+        eval_chunking: The same for evaluation. By default, `chunking` without its randomness.
+        drop_targetless_rows: For a run that version 0.1 began: keep the value that it had. In any
+            other, rows with nothing to predict are always left out.
+        batch_format: "hf", the default, for a dict that `model(**batch)` takes, or "xy" for inputs
+            and targets.
+        add_bos: Whether a document starts with BOS. By default, if the tokenizer adds one.
+        add_eos: Whether a document ends with EOS. By default, it does.
+        bos_token: Replaces the tokenizer's.
+        eos_token: Replaces the tokenizer's.
+        pad_token: Replaces the tokenizer's. Without one, EOS pads.
+        transform: A function from a record, a dict of all its columns, to the document's text, or
+            to None to drop it.
+        cache_key: Stands for `transform` in the cache, in place of its code. Change it when the
+            function's results change.
+        split: For a source with no validation split: the shares of train, validation and perhaps
+            test, such as (0.9, 0.1), which is the default, or "0.8-0.1-0.1".
+        split_seed: Of the hash that assigns documents to splits, and of `limit_by="sample"`.
+        split_by: "document" assigns each by a hash of its text, and "position" cuts the tokens.
+            By default, "position" for plain text and token files, and "document" for the rest.
+        max_train_tokens: Stop reading, and downloading, the training text there. A split by
+            position still tokenizes everything once, to find where validation starts.
+        max_eval_tokens: The same for validation and test. By default 10 million for a split that
+            is held out by document and for C4, and no limit for any other.
+        limit_by: What those limits keep: the "first" tokens, which is the default, or a "sample"
+            drawn by `split_seed`. For a sample, all of the split is downloaded and tokenized once.
+        max_eval_samples: Evaluate on a seeded sample of this many rows.
+        stages: The run as a list of `Stage`s, each so many tokens long. They set the Trainer's
+            accumulation and its last step.
+        max_passes: Refuse stages that go through the text, or a mixture's source, more often.
+        token_weighted: Add `num_items_in_batch` to training batches, by which to divide the sum of
+            the losses so that every target of a step counts the same. By default, "hf" batches
+            have it wherever they can differ in their number of targets.
+        with_origin: Add each row's `source_index`, into `source_names`, and its `row_index` in
+            that source to the batches.
+        skip_steps: Pairs (first, stop). Step `first` takes the rows that step `stop` would have.
+        on_data_change: What to do with a checkpoint of other data: "error", or "restart" the data
+            in a new shuffle.
+        num_workers: Loader processes. Reading a batch is faster than sending it through a pipe.
+        storage_options: Credentials and settings for URLs, where the environment's will not do.
+            Keys, tokens and headers are never saved.
+        cache_dir: By default, $LM_DATAMODULES_CACHE, or else the user's cache folder.
     """
 
-    #: The splits that `documents` knows, of "train", "val" and "test".
-    corpus_splits: ClassVar[tuple[str, ...]] = ("train",)
-    # For training and for evaluation.
-    _default_chunkings: ClassVar[tuple[Chunking, Chunking]] = Packed(), Packed()
     # For a model that has no tokenizer of its own. None if the data needs none.
-    _usual_tokenizer: ClassVar[str | None] = GPT2
+    _usual_tokenizer: ClassVar[str | None] = "openai-community/gpt2"
 
-    def __post_init__(self) -> None:
-        LightningDataModule.__init__(self)
+    def __init__(
+        self,
+        *,
+        tokenizer: TokenizerLike | None = None,
+        allow_other_tokenizer: bool = False,
+        seq_len: int | None = None,
+        batch_size: int = 8,
+        eval_batch_size: int | None = None,
+        seed: int | None = None,
+        shuffle: bool | None = None,
+        chunking: Chunking | None = None,
+        eval_chunking: Chunking | None = None,
+        drop_targetless_rows: bool | None = None,
+        batch_format: Literal["hf", "xy"] | None = None,
+        add_bos: bool | None = None,
+        add_eos: bool | None = None,
+        bos_token: str | None = None,
+        eos_token: str | None = None,
+        pad_token: str | None = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        cache_key: str | None = None,
+        split: str | Sequence[float] | None = None,
+        split_seed: int | None = None,
+        split_by: Literal["document", "position"] | None = None,
+        max_train_tokens: int | float | None = None,
+        max_eval_tokens: int | float | None = None,
+        limit_by: Literal["first", "sample"] | None = None,
+        max_eval_samples: int | float | None = None,
+        stages: Sequence[Stage] | None = None,
+        max_passes: float | None = None,
+        token_weighted: bool | None = None,
+        with_origin: bool = False,
+        skip_steps: Sequence[tuple[int, int]] = (),
+        on_data_change: Literal["error", "restart"] = "error",
+        num_workers: int = 0,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in KEYWORDS}
+        super().__init__()
+        if callable(getattr(type(self), "documents", None)):
+            raise UserError(
+                f"{type(self).__name__}.documents() is never called. Move it to the read() of a "
+                "Corpus that make_corpus() returns, or change the text with transform=."
+            )
         self.allow_zero_length_dataloader_with_multiple_devices = True
-        self._say = Speaker(type(self).__name__)
+        self._log = OnceLogger(type(self).__name__)
         self._progress = Progress()
         self._tokenizers: dict[Any, Tokenizer] = {}
-        self._made_feed: CorpusFeed | MixedFeed | None = None
-        self._datasets: dict[str, RowDataset] = {}
+        self._made_mixture: Mixture | None = None
         self._is_just_prepared = self._is_set_up = False
         self._models_tokenizer: str | None = None
         # See `DataState.tokens_of_edition_1`.
         self._tokens_of_edition_1: frozenset[str] = frozenset()
-
-    save_hyperparameters = Arguments.save_hyperparameters
+        self._take_keywords(given)
 
     @property
     def trainer(self) -> Trainer | None:
@@ -96,30 +180,27 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             )
         vars(self)["trainer"] = trainer
         # Before Lightning warns that nothing says when the fit ends.
-        if trainer and self.stages and trainer.state.fn == "fit" and trainer.max_epochs is None:
+        if (
+            trainer
+            and self._options.stages
+            and trainer.state.fn == "fit"
+            and trainer.max_epochs is None
+        ):
             internals.set_limits(trainer, trainer.max_steps, -1)
         if trainer and self._running:
             # Transformers' models take seconds to import.
             from ..model.vocabulary import own_tokenizer
 
             if self._named_tokenizer is None and self._usual_tokenizer:
-                self._follow_tokenizer(own_tokenizer(trainer.lightning_module, self.cache_dir))
+                self._follow_tokenizer(
+                    own_tokenizer(trainer.lightning_module, self._options.cache_dir)
+                )
             if self._running == "fit":
                 internals.on_checkpoint_chosen(trainer, self._follow_checkpoint)
 
-    def make_corpus(self) -> Corpus | None:
+    def make_corpus(self) -> Corpus:
         """Where the text is. It is called again at each `prepare_data`."""
-        return None
-
-    def documents(self, split: str) -> Iterable[str]:
-        """The text of each document of one of the corpus's own splits, in one order every time."""
-        if (corpus := self.make_corpus()) is None:
-            raise NotImplementedError(f"{type(self).__name__} must implement documents(split).")
-        return filter(None, corpus._sources(self._corpus_feed().corpus)[split].rows())
-
-    def corpus_key(self) -> str | None:
-        """Text that changes whenever `documents` does. With None, each run tokenizes afresh."""
-        return None
+        raise NotImplementedError(f"{type(self).__name__} must implement make_corpus().")
 
     @property
     def vocab_size(self) -> int:
@@ -140,17 +221,17 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
     @property
     def train_dataset(self) -> RowDataset:
         """The training rows, unshuffled. For a mixture with weights, an epoch of its order."""
-        return self._dataset("train")
+        return self._mixture.dataset("train")
 
     @property
     def val_dataset(self) -> RowDataset:
         """The validation rows."""
-        return self._dataset("val")
+        return self._mixture.dataset("val")
 
     @property
     def test_dataset(self) -> RowDataset:
         """The test rows or, if there is no test split, the validation rows."""
-        return self._dataset("test")
+        return self._mixture.dataset("test")
 
     def prepare_data(self, executor: Executor | None = None) -> None:
         """Download and tokenize what the running stage needs or, outside a Trainer, everything.
@@ -160,35 +241,35 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
                 the data and the cache at the same paths. By default they run in this process.
         """
         self._is_set_up = False
-        self._feed.refresh(lists_again=True)
+        self._mixture.refresh(lists_again=True)
         if self.trainer and self._running:
             self._check_vocabulary(self.trainer.lightning_module, is_whole=False)
         for split in self._needed(self._running):
-            self._feed.dataset(split, self._seed, executor)
+            self._mixture.open(split, executor)
         self._is_just_prepared = True
 
     def setup(self, stage: str | None = None) -> None:
         """Open the splits that `stage` needs or, with no stage, all of them."""
         if not self._is_just_prepared:
-            self._feed.refresh(lists_again=False)
+            self._mixture.refresh(lists_again=False)
         self._is_just_prepared = False
         if self._running and in_process_group():
             on_all_ranks(partial(self._open, stage))
-            add_callback(self.trainer, ExactMeans)
+            internals.add_callback(self.trainer, ExactMeans)
         else:
             self._open(stage)
-        if self._running:
-            self._is_set_up = True
-            internals.hide_warnings_with_no_remedy()
-            guard_if_isolated(self.trainer, map(self._dataset, self._needed(stage)), self.seq_len)
-            add_callback(self.trainer, VocabularyCheck).check = self._check_vocabulary
+        if not (self.trainer and self._running):
+            return
+        self._is_set_up, mixture = True, self._mixture
+        internals.hide_warnings_with_no_remedy()
+        datasets = map(mixture.dataset, self._needed(stage))
+        guard_if_isolated(self.trainer, datasets, self._options.seq_len)
+        internals.add_callback(self.trainer, VocabularyCheck).check = self._check_vocabulary
         if self._running == "fit":
-            assert self.trainer is not None
-            is_new = all(feed.edition > 1 for feed in self._source_feeds.values())
-            if is_new and self.trainer.enable_validation and "val" in self._feed.splits:
+            if self.trainer.enable_validation and "val" in mixture.splits and not mixture.is_old:
                 self._rows_to_evaluate("val")
-            run = self._progress.start_fit(self._course(), self.trainer)
-            run.prepare(self._ranks().size, self.batch_size)
+            fit = self._progress.start_fit(self._plan(), self.trainer)
+            fit.prepare(self._ranks().size, self._options.batch_size)
 
     def teardown(self, stage: str) -> None:
         """Options may be changed again."""
@@ -196,27 +277,28 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     def train_dataloader(self) -> DataLoader[Any]:
         """This rank's share of each global batch. An epoch drops its last incomplete one."""
-        if self._running == "fit" and (run := self._progress.fit):
-            sampler = FitSampler(run, partial(getattr, self, "batch_size"), self._ranks)
-            return batch_loader(self.train_dataset, sampler, self._workers(), FitLoader)
-        if self.stages:
+        options, dataset = self._options, self.train_dataset
+        if self._running == "fit" and (fit := self._progress.fit):
+            sampler = FitSampler(fit, partial(getattr, self, "batch_size"), self._ranks)
+            return batch_loader(dataset, sampler, self._workers(), FitLoader)
+        if options.stages or options.skip_steps:
             raise UserError(
-                "A loader alone cannot follow stages. Give the Trainer the DataModule itself, as "
-                "datamodule=, loop over iter_steps(), or hand over ordered_dataset()."
+                f"A loader alone cannot follow {'stages' if options.stages else 'skip_steps'}. "
+                "Give the Trainer the DataModule itself, as datamodule=, or loop over "
+                + (
+                    "iter_steps(), or hand over ordered_dataset()."
+                    if options.stages
+                    else "iter_batches()."
+                )
             )
-        course = self._course()
-        pace_for(course.order, self._ranks().size, self.batch_size)
-        if self.skip_steps:
-            raise UserError(
-                "A loader alone cannot follow skip_steps. Give the Trainer the DataModule itself, "
-                "as datamodule=, or loop over iter_batches()."
-            )
-        epochs = EpochSampler(course, self.batch_size, self._ranks, self._progress.epochs)
-        return batch_loader(self.train_dataset, epochs, self._workers(), EpochLoader)
+        plan = self._plan()
+        plan.pace(self._ranks().size, options.batch_size)
+        epochs = EpochSampler(plan, options.batch_size, self._ranks, self._progress.epochs)
+        return batch_loader(dataset, epochs, self._workers(), EpochLoader)
 
     def val_dataloader(self) -> Any:
         """Every validation row once across the ranks, in equal numbers of batches."""
-        if self._running == "fit" and not ("val" in self._feed.splits and len(self.val_dataset)):
+        if self._running == "fit" and not ("val" in self._mixture.splits and len(self.val_dataset)):
             return []
         return self._eval_loaders(self._rows_to_evaluate("val"))
 
@@ -225,7 +307,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         return self._eval_loaders(self._rows_to_evaluate("test"))
 
     def predict_dataloader(self) -> Any:
-        """Every test row once across the ranks, with no filler."""
+        """Every test row once across the ranks, with no padding batch."""
         dataset = self._rows_to_evaluate("test")
         return self._predict_loader(dataset.batch, len(dataset))
 
@@ -252,9 +334,9 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
                 does, so `state_dict` leaves the last one out.
         """
         check_choice("split", split, SPLITS)
-        ranks = self._ranks_given(rank, world_size)
         if split == "train":
-            return map(itemgetter(0), self._follow(ranks, peek, fetch_ahead))
+            return map(itemgetter(0), self._follow(rank, world_size, peek, fetch_ahead))
+        ranks = self._ranks_given(rank, world_size)
         loader = self._eval_loader(self._rows_to_evaluate(split), lambda: ranks)
         return chain.from_iterable(repeat(loader))
 
@@ -262,7 +344,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         self, *, rank: int | None = None, world_size: int | None = None, peek: bool = False
     ) -> Iterator[list[Batch]]:
         """As `iter_batches`, with the batches of each optimizer step in a list."""
-        return _in_steps(self._follow(self._ranks_given(rank, world_size), peek, False))
+        return _in_steps(self._follow(rank, world_size, peek))
 
     def ordered_dataset(self, *, world_size: int | None = None) -> OrderedDataset:
         """The training rows of all ranks in the run's own order, for a loop with its own loader.
@@ -278,31 +360,29 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
                 "ordered_dataset() starts from the first row, and cannot go on from the state that "
                 "was loaded. Loop over iter_batches(), or drop the state: load_state_dict({})."
             )
-        return OrderedDataset(self._course(), self.batch_size, size)
+        return OrderedDataset(self._plan(), self._options.batch_size, size)
 
-    @overridable
+    @property
     def collator(self) -> Callable[[Sequence[Any]], Batch]:
         """A function that makes a batch of rows from any of the datasets, padded as needed."""
-        return partial(collate, pad=next(iter(self._source_feeds.values())).layout(self._seed).pad)
+        return partial(collate, pad=self._mixture.pad_id)
 
-    @overridable
+    @property
     def source_names(self) -> list[str]:
         """What a batch's `source_index` refers to. One corpus alone has the empty name."""
-        return list(self._source_feeds)
+        return list(self._mixture.sources)
 
-    @overridable
+    @property
     def tokens_seen(self) -> int:
         """The tokens trained on so far, over all ranks and restarts. Padding does not count."""
         return state.tokens_seen if (state := self._progress.state()) else 0
 
-    @overridable
+    @property
     def total_steps(self) -> int | None:
         """The optimizer steps of all the stages, or None if there are no stages."""
-        run: Any = self._progress.fit if self._running == "fit" and self._is_set_up else None
-        if self.stages and run is None:
-            run = self._progress.going_on(self._course())
-            run.begin(self._ranks().size, self.batch_size)
-        return int(run.total_steps) if self.stages else None
+        if self._running == "fit" and self._is_set_up and self._progress.fit:
+            return self._progress.fit.plan.total_steps
+        return self._plan_ahead().total_steps if self._options.stages else None
 
     def export(
         self,
@@ -318,9 +398,7 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             format: Or "megatron" or "nanogpt", for those tools' own readers.
             executor: Its workers write straight to the destination, and need no shared disk.
         """
-        from .export import export_data
-
-        export_data(self, destination, format, executor)
+        export_data(self._mixture, destination, format, executor)
 
     def overlap(
         self, slices: Any, *, n: int = 13, executor: Executor | None = None
@@ -332,9 +410,11 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             n: The shortest run of tokens that counts as a match.
             executor: Runs the scan. Its workers must see the tokens at the same paths.
         """
-        # Slices are a layer above this one, as they may be made of a DataModule.
-        glue = import_module("..evaluation.overlap.texts", __package__)
-        return dict(glue.overlap_of(self, slices, n, executor, glue.steps_of(self)))
+        from ..evaluation.overlap.texts import overlap_of
+
+        has_steps = len(self.train_dataset) >= self._ranks().size * self._options.batch_size
+        plan = self._plan_ahead() if has_steps or self._options.stages else None
+        return overlap_of(self, slices, n, executor, plan)
 
     def state_dict(self) -> dict[str, Any]:
         """Where training stands in the data, as plain values."""
@@ -342,66 +422,67 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make training go on from a `state_dict`."""
+        state = DataState.from_dict(state_dict) if state_dict else None
         checkpoint = internals.checkpoint_being_loaded(self.trainer)
         if checkpoint is None:
-            self._progress.load(state_dict)
-            self._follow_edition(self._progress.saved)
-        elif self.trainer and self._running == "fit" and self._progress.fit:
-            state = DataState.from_dict(state_dict)
+            self._progress.load(state)
+            self._follow_edition(state)
+        elif state and self.trainer and self._running == "fit" and self._progress.fit:
             if self._follow_edition(state):  # the checkpoint could not be read beforehand
                 self.teardown("fit")
                 self.setup("fit")
                 internals.forget_loaders(self.trainer)
             self._progress.fit.restore(state)
-            self._progress.fit.realign(checkpoint, self._ranks().size, self.batch_size)
+            self._progress.fit.realign(checkpoint, self._ranks().size, self._options.batch_size)
 
     def __str__(self) -> str:
         # Lightning's own makes every loader, and so would download the corpus.
-        lines = [f"{split}: {dataset.summary()}" for split, dataset in self._datasets.items()]
+        opened = self._made_mixture.datasets if self._made_mixture else {}
+        lines = [f"{split}: {dataset.summary()}" for split, dataset in opened.items()]
         return "\n  ".join([type(self).__name__, *lines])
 
     @property
-    def _feed(self) -> CorpusFeed | MixedFeed:
-        self._made_feed = self._made_feed or self._corpus_feed()
-        return self._made_feed
+    def _mixture(self) -> Mixture:
+        if self._made_mixture is None:
+            # An export that decides some options may have been written meanwhile.
+            self._configure()
+            self._made_mixture = self._make_mixture()
+        return self._made_mixture
 
-    @property
-    def _source_feeds(self) -> dict[str, CorpusFeed]:
-        return feed.sources if isinstance(feed := self._feed, MixedFeed) else {"": feed}
+    def _make_mixture(self) -> Mixture:
+        for number, stage in enumerate(self._options.stages or ()):
+            if stage.weights is not None:
+                raise UserError(f"Stage {number} has weights, which only a MixtureDM can use.")
+        return Mixture({"": self._as_source(self._options, self)}, self._options, self._log)
 
-    def _corpus_feed(
-        self, options: Options | None = None, mixture: "LMDataModule | None" = None
-    ) -> CorpusFeed:
-        """A mixture passes its own keywords, and itself for what its sources share."""
-        given, owner = options or self._options(), mixture or self
+    def _as_source(self, options: Options, owner: "LMDataModule") -> DataSource:
+        """`owner` is the DataModule that the Trainer has: this one, or a mixture of it."""
 
-        def feed_of(edition: int, tokenizer: Any) -> CorpusFeed:
-            options = copy(given)
-            if options.tokenizer is None and self._usual_tokenizer:
-                options.tokenizer = tokenizer or self._usual_tokenizer
-            chunkings, shared = self._default_chunkings, owner._tokenizers
-            return CorpusFeed(self._corpus, options, chunkings, shared, self._say, edition)
+        def source(edition: int, tokenizer: Any) -> DataSource:
+            usual = self._usual_tokenizer and (tokenizer or self._usual_tokenizer)
+            own = replace(options, tokenizer=options.tokenizer or usual, edition=edition)
+            return DataSource(self.make_corpus, own, owner._tokenizers, self._log)
 
         if owner._tokens_of_edition_1:
             # Only the very tokens of the saved run keep the old defaults.
             with suppress(UserError):
-                feed = feed_of(1, owner._named_tokenizer)
-                if feed.corpus.store("train").fingerprint in owner._tokens_of_edition_1:
-                    self._say("goes on under the defaults of the version that began this run.")
-                    return feed
-        return feed_of(Settings.edition, owner._named_tokenizer or owner._models_tokenizer)
+                old = source(1, owner._named_tokenizer)
+                if old.corpus.store("train").fingerprint in owner._tokens_of_edition_1:
+                    self._log("goes on under the defaults of the version that began this run.")
+                    return old
+        return source(options.edition, owner._named_tokenizer or owner._models_tokenizer)
 
     @property
     def _named_tokenizer(self) -> Any:
-        return self.tokenizer
+        return self._options.tokenizer
 
     def _follow_tokenizer(self, name: str | None) -> None:
         """Take the tokenizer of the model that is to be run, unless one was named."""
         if name != self._models_tokenizer and self._named_tokenizer is None:
-            self._models_tokenizer, self._made_feed, self._datasets = name, None, {}
+            self._models_tokenizer, self._made_mixture = name, None
             self._save_argument("tokenizer", name)
             if name:
-                self._say(f"uses the model's tokenizer, {name}.")
+                self._log(f"uses the model's tokenizer, {name}.")
 
     def _follow_checkpoint(self, path: Any) -> None:
         """Look at a checkpoint before any text is read, since its state may say how to read it."""
@@ -418,48 +499,40 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         """Whether the data must be opened again, to be read as that of `state` was."""
         tokens = state.tokens_of_edition_1 if state else frozenset()
         if has_changed := tokens != self._tokens_of_edition_1:
-            self._tokens_of_edition_1, self._made_feed, self._datasets = tokens, None, {}
+            self._tokens_of_edition_1, self._made_mixture = tokens, None
         return has_changed
 
     def _check_vocabulary(self, module: LightningModule, is_whole: bool = True) -> None:
         """Before the module is whole, only a tokenizer that can never fit it is refused."""
         from ..model import vocabulary
 
-        feeds = self._source_feeds.values()
-        is_allowed = self.allow_other_tokenizer or any(feed.edition == 1 for feed in feeds)
-        if any(feed.options.tokenizer is not None for feed in feeds):
+        mixture, cache = self._mixture, self._options.cache_dir
+        is_allowed = self._options.allow_other_tokenizer or mixture.is_old
+        if (tokenizer := mixture.known_tokenizer) is not None:
             own = None if is_whole or is_allowed else vocabulary.load_own_tokenizer(module)
-            if is_whole or (own and vocabulary.other_meaning(self._tokenizer, own)):
-                vocabulary.check_vocabulary(module, self._tokenizer, is_allowed, self.cache_dir)
+            if is_whole or (own and vocabulary.other_meaning(tokenizer, own)):
+                vocabulary.check_vocabulary(module, tokenizer, is_allowed, cache)
         if is_whole and (size := vocabulary.ids_taken(module, is_allowed)):
-            for dataset in self._datasets.values():
+            for dataset in mixture.datasets.values():
                 for name, rows in dataset.by_source.items():
-                    if self._source_feeds[name].options.tokenizer is None:
+                    if mixture.sources[name].options.tokenizer is None:
                         rows.store.limit_ids(size)
 
-    def _corpus(self) -> Corpus:
-        corpus = self.make_corpus()
-        if corpus is not None and type(self).documents is LMDataModule.documents:
-            return corpus
-        return Documents(type(self), self.documents, self.corpus_key(), corpus, self.corpus_splits)
-
     def _apply_change(self, name: str) -> None:
-        if name not in _SERVING:
-            if self._running and self._is_set_up:
-                raise UserError(
-                    f"{name} cannot change while the Trainer runs. Stop, and resume from a "
-                    "checkpoint with the new value."
-                )
-            self._made_feed, self._datasets = None, {}
+        if name in _SERVING and self._made_mixture:
+            self._made_mixture.options = self._options
+        elif self._running and self._is_set_up:
+            raise UserError(
+                f"{name} cannot change while the Trainer runs. Stop, and resume from a checkpoint "
+                "with the new value."
+            )
+        else:
+            self._made_mixture = None
         self._progress.is_stale = True
 
     @property
     def _tokenizer(self) -> Tokenizer:
-        return self._feed.tokenizer
-
-    @property
-    def _seed(self) -> int:
-        return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+        return self._mixture.tokenizer
 
     @property
     def _running(self) -> str | None:
@@ -479,36 +552,28 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
     def _workers(self) -> Workers:
         if self.trainer is None or self._running is None:
             # Pinning would start CUDA, after which no process could be forked to use it.
-            return Workers(self.num_workers, torch.cuda.is_initialized())
-        return Workers(self.num_workers, self.trainer.strategy.root_device.type == "cuda")
+            return Workers(self._options.num_workers, torch.cuda.is_initialized())
+        return Workers(self._options.num_workers, self.trainer.strategy.root_device.type == "cuda")
 
     def _needed(self, stage: str | None) -> list[str]:
-        splits, wanted = self._feed.splits, _NEEDED[TrainerFn(stage).value] if stage else SPLITS
+        splits, wanted = self._mixture.splits, _NEEDED[TrainerFn(stage).value] if stage else SPLITS
         return [s for s in dict.fromkeys(stand_in(one, splits) for one in wanted) if s in splits]
 
     def _open(self, stage: str | None) -> dict[str, dict[str, Any]]:
         """Make the splits' datasets afresh, and describe them for comparing with other ranks."""
-        needed = self._needed(stage)
-        self._datasets = {key: rows for key, rows in self._datasets.items() if key not in needed}
-        settings = {"seed": self._seed, "shuffle": self.shuffle, "batch_size": self.batch_size}
-        settings |= {"stages": repr(self.stages), "token_weighted": self.token_weighted}  # type: ignore[dict-item]
-        return {split: self._dataset(split).identity() | settings for split in needed}
-
-    def _dataset(self, wanted: str) -> RowDataset:
-        if (split := existing(wanted, self._feed.splits, self._say)) not in self._datasets:
-            dataset = self._datasets[split] = self._feed.dataset(split, self._seed)
-            self._say(f"{split}: {dataset.summary()}")
-            dataset.tells_origin = self.with_origin
-            for name, rows in dataset.by_source.items():
-                rows.tells_origin, rows.number = self.with_origin, [*self._source_feeds].index(name)
-            dataset.is_training = split == "train"
-            dataset.has_stages = dataset.is_training and bool(self.stages)
-        return self._datasets[split]
+        mixture, needed = self._mixture, self._needed(stage)
+        mixture.datasets = {
+            key: rows for key, rows in mixture.datasets.items() if key not in needed
+        }
+        names = "shuffle", "batch_size", "stages", "token_weighted"
+        settings = {name: getattr(self._options, name) for name in names}
+        settings["seed"] = self._options.run_seed
+        return {split: mixture.dataset(split).identity() | settings for split in needed}
 
     def _rows_to_evaluate(self, split: str) -> RowDataset:
-        if not len(dataset := self._dataset(split)):
+        if not len(dataset := self._mixture.dataset(split)):
             raise UserError(
-                f"The {split} split is too short for one row of seq_len={self.seq_len}: "
+                f"The {split} split is too short for one row of seq_len={self._options.seq_len}: "
                 f"{dataset.summary()}. Hold out more with split=, cut long documents with "
                 'split_by="position", or pass eval_chunking=Packed(keep_tail=True).'
             )
@@ -516,20 +581,20 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
 
     def _eval_loaders(self, dataset: RowDataset) -> Any:
         """A mixture has a loader for each source that has rows, by name."""
-        if (sources := getattr(dataset, "sources", None)) is None:
+        if "" in dataset.by_source:
             return self._eval_loader(dataset, self._ranks)
-        return {name: self._eval_loaders(rows) for name, rows in sources.items() if len(rows)}
+        return {name: self._eval_loaders(one) for name, one in dataset.sources.items() if len(one)}
 
-    def _eval_loader(self, dataset: RowDataset, ranks: Any) -> DataLoader[Any]:
-        sampler = EvalSampler(len(dataset), self.eval_batch_size or self.batch_size, ranks)
+    def _eval_loader(self, dataset: RowDataset, ranks: Callable[[], Ranks]) -> DataLoader[Any]:
+        size = self._options.eval_batch_size or self._options.batch_size
+        sampler = EvalSampler(dataset, size, ranks)
         sampler.is_guarded = self._running is not None
         return batch_loader(dataset, sampler, self._workers())
 
     def _predict_loader(self, make_batch: Any, rows: int) -> DataLoader[Any]:
-        size = self.eval_batch_size or self.batch_size
+        size, ranks = self._options.eval_batch_size or self._options.batch_size, self._ranks().size
         is_sharded = self.trainer and self._running and internals.shards_weights(self.trainer)
-        if is_sharded and EvalSampler(rows, size, self._ranks).needs_filler:
-            ranks = self._ranks().size
+        if is_sharded and rows // ranks < -(-rows // (ranks * size)):
             raise UserError(
                 f"With sharded weights all ranks must predict as many batches, and {rows:,} rows "
                 f"in batches of {size} do not go round {ranks} ranks. "
@@ -537,14 +602,34 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
             )
         return predict_loader(make_batch, PredictSampler(rows, self._ranks), size, self._workers())
 
-    def _course(self) -> Course:
-        feed, dataset = self._feed, self.train_dataset
-        most = {name: source.options.max_passes for name, source in self._source_feeds.items()}
-        if any(most.values()) and not self.stages:
-            raise UserError("max_passes= checks a plan, and there is none. Pass stages= too.")
-        self._save_argument("seed", self._seed)
-        settings = self.on_data_change == "restart", self.token_weighted, self.stages or (), most
-        return Course(feed.order(dataset, self._seed), dataset, self.skip_steps, *settings)
+    def _plan(self) -> Plan:
+        self._save_argument("seed", self._options.run_seed)
+        return self._mixture.plan()
+
+    def _plan_ahead(self) -> Plan:
+        """The run so far, going on at its last pace, or else at its Trainer's or this process's."""
+        plan = self._progress.going_on(self._plan())
+        ranks, accumulation = self._ranks().size, 1
+        if self.trainer is not None:
+            ranks = (self.trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+            accumulation = self.trainer.accumulate_grad_batches
+        last = plan.segments[-1] if plan.segments else None
+        pace = plan.pace(last.ranks if last else ranks, self._options.batch_size, accumulation)
+        plan.schedule(pace if self._options.stages else getattr(last, "pace", pace))
+        return plan
+
+    def _follow(
+        self, rank: int | None, world_size: int | None, peek: bool, fetch_ahead: bool = False
+    ) -> Counted:
+        ranks = self._ranks_given(rank, world_size)
+
+        def batches_of(plan: Plan) -> Iterator[Batch]:
+            plan.schedule(plan.pace(ranks.size, size := self._options.batch_size))
+            plan.refuse_if_uneven()
+            sampler = EndlessSampler(plan, size, lambda: ranks)
+            return iter(batch_loader(plan.dataset, sampler, self._workers()))
+
+        return self._progress.follow(self._plan, batches_of, peek, fetch_ahead)
 
     def _ranks_given(self, rank: int | None, world_size: int | None) -> Ranks:
         if (rank, world_size) == (None, None):
@@ -552,18 +637,8 @@ class LMDataModule(LightningDataModule, Arguments, metaclass=RecordsCall):
         rank = whole_number("rank", rank, minimum=0)
         return Ranks(rank, whole_number("world_size", world_size, minimum=rank + 1))
 
-    def _follow(self, ranks: Ranks, peek: bool, fetch_ahead: bool) -> Iterator[tuple[Batch, bool]]:
-        def batches_of(run: BaseRun) -> Iterator[Batch]:
-            run.begin(ranks.size, self.batch_size)
-            if isinstance(run, StagedRun):
-                run.refuse_if_uneven()
-            sampler = EndlessSampler(run, self.batch_size, lambda: ranks)
-            return iter(batch_loader(self.train_dataset, sampler, self._workers()))
 
-        return self._progress.follow(self._course, batches_of, peek, fetch_ahead)
-
-
-def _in_steps(batches: Iterator[tuple[Batch, bool]]) -> Iterator[list[Batch]]:
+def _in_steps(batches: Counted) -> Iterator[list[Batch]]:
     step = []
     for batch, is_last in batches:
         step.append(batch)

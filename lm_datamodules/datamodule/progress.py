@@ -1,33 +1,31 @@
 """Where training stands in the data, under a Trainer or in a loop without one."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
 
 from lightning import Trainer
 
 from .. import lightning_internals as internals
 from ..errors import UserError
 from ..loading.batches import Batch
-from ..loading.epochs import Epochs
-from ..loading.precedence import Precedence, Ticket
-from ..loading.run import BaseRun, Course, Run
-from ..loading.staged_run import StagedRun
+from ..loading.plan import Plan
+from ..loading.samplers import Epochs, Iterators, Ticket
 from ..loading.state import DataState
+from .callbacks import TokenWeighting
 from .fetching_fit import FetchingFit
-from .fit import FitRun, add_callback
-from .model_checks import TokenWeighting
-from .reports import DataReport
+from .fit import EpochFit, Fit
 from .staged_fit import StagedFit
 
-BatchesOf = Callable[[BaseRun], Iterator[Batch]]
+BatchesOf = Callable[[Plan], Iterator[Batch]]
+# Each training batch, and whether it ends a step.
+Counted = Iterator[tuple[Batch, bool]]
 
 
 class Progress:
     def __init__(self) -> None:
         # Kept apart, so that a look at `iter_batches` never moves a Trainer's position.
-        self.fit: FitRun | StagedFit | None = None
-        self.loop: BaseRun | None = None
+        self.fit: Fit | None = None
+        self.loop: Plan | None = None
+        self.epochs = Epochs()
         # Loaded by hand, for the next run to go on from.
         self.saved: DataState | None = None
         # That of the checkpoint which the fit is about to load, and its Trainer's step.
@@ -36,79 +34,67 @@ class Progress:
         self._before_fit: DataState | None = None
         # Whether an option has changed since `loop` began.
         self.is_stale = False
-        self.epochs = Epochs()
-        self._loops = Precedence()
+        self._loops = Iterators()
 
     def state(self) -> DataState | None:
-        run = self.fit or self.loop or self.epochs.run
         if self.epochs.is_bypassed and not (self.fit or self.loop):
             raise UserError(
                 "A loader that Accelerate has rebuilt does not move this state. Loop over "
                 "iter_batches(), or resume with set_epoch() and skip_first_batches() and no state."
             )
-        return self._unspent() or (run.state() if run else self.saved)
+        plan = self.fit.plan if self.fit else self.loop or self.epochs.plan
+        return self._unspent() or (plan.state() if plan else self.saved)
+
+    def load(self, state: DataState | None) -> None:
+        self.saved, self.fit, self.loop = state, None, None
+        self.epochs.resume_from(state)
+
+    def going_on(self, plan: Plan) -> Plan:
+        """A new `plan`, from where training stands. Following it moves nothing."""
+        if self.loop is not None:
+            plan.restore(self.loop.state(), may_restart=True)
+        elif earlier := self._earlier(self.fit):
+            plan.restore(earlier)
+        return plan
+
+    def start_fit(self, plan: Plan, trainer: Trainer) -> Fit:
+        """It goes on from a state loaded by hand, or from an earlier fit of the same Trainer."""
+        earlier = self._earlier(self.fit if self.fit and self.fit.trainer is trainer else None)
+        if fetches_for_itself := internals.fetches_for_itself(trainer):
+            internals.zero_gradients_by_call(trainer)
+        unstaged = FetchingFit if fetches_for_itself else EpochFit
+        fit = (StagedFit if plan.options.stages else unstaged)(trainer, plan)
+        if earlier:
+            fit.restore(earlier)
+        if isinstance(fit, StagedFit) and self.coming:
+            fit.expect(*self.coming)
+        self.fit, self.loop, self.saved, self.coming = fit, None, None, None
+        self._before_fit = earlier
+        if plan.options.stages or plan.is_weighted:
+            internals.add_callback(trainer, TokenWeighting)
+        return fit
+
+    def follow(
+        self, plan: Callable[[], Plan], batches_of: BatchesOf, peek: bool, fetch_ahead: bool
+    ) -> Counted:
+        """The training batches for a loop with no Trainer. Only one iterator may be counted."""
+        if peek:
+            return _counted(self.going_on(plan()), batches_of, fetch_ahead)
+        return self._lead(self._loops.join(), plan, batches_of, fetch_ahead)
 
     def _unspent(self) -> DataState | None:
         """What a fit began from, if it has taken no step that counts, as after a tuner's trials."""
         if self.fit is None or self._before_fit is None:
             return None
-        trainer: Any = self.fit.trainer
-        has_trained = not trainer.fast_dev_run and internals.steps_taken(trainer)
+        has_trained = not self.fit.trainer.fast_dev_run and internals.steps_taken(self.fit.trainer)
         return None if has_trained else self._before_fit
 
-    def load(self, state_dict: dict[str, Any]) -> None:
-        self.saved = DataState.from_dict(state_dict) if state_dict else None
-        self.fit = self.loop = None
-        self.epochs.resume_from(self.saved)
-
-    def going_on(self, course: Course) -> BaseRun:
-        """A run from where training stands, which moves nothing."""
-        earlier = self.saved
-        if self.loop is not None:
-            earlier, course = self.loop.state(), replace(course, may_restart=True)
-        elif unspent := self._unspent():
-            earlier = unspent
-        elif self.fit is not None and self.fit.step:
-            earlier = self.fit.state()
-        run = StagedRun(course) if course.stages else Run(course)
-        if earlier:
-            run.restore(earlier)
-        return run
-
-    def start_fit(self, course: Course, trainer: Trainer) -> FitRun | StagedFit:
-        """It goes on from a state loaded by hand, or from an earlier fit of the same Trainer."""
-        earlier = self.saved
-        if unspent := self._unspent():
-            earlier = unspent
-        elif self.fit is not None and self.fit.trainer is trainer and self.fit.step:
-            earlier = self.fit.state()
-        # First, so that it ends up behind the callback that counts a run's steps.
-        report = add_callback(trainer, DataReport)
-        if fetches_for_itself := internals.fetches_for_itself(trainer):
-            internals.zero_gradients_by_call(trainer)
-        plain = FetchingFit if fetches_for_itself else FitRun
-        run = StagedFit(trainer, course) if course.stages else plain(trainer, course)
-        if earlier:
-            run.restore(earlier)
-        if isinstance(run, StagedFit) and self.coming:
-            run.expect(*self.coming)
-        self.fit, self.loop, self.saved, self.coming = run, None, None, None
-        report.run, self._before_fit = run, earlier
-        if course.stages or run.is_weighted:
-            add_callback(trainer, TokenWeighting)
-        return run
-
-    def follow(
-        self, course: Callable[[], Course], batches_of: BatchesOf, peek: bool, fetch_ahead: bool
-    ) -> Iterator[tuple[Batch, bool]]:
-        """Each training batch, and whether it ends a step. Only one iterator may be counted."""
-        if peek:
-            return _counted(self.going_on(course()), batches_of, fetch_ahead)
-        return self._lead(self._loops.join(), course, batches_of, fetch_ahead)
+    def _earlier(self, fit: Fit | None) -> DataState | None:
+        return self._unspent() or (fit.plan.state() if fit and fit.step else self.saved)
 
     def _lead(
-        self, ticket: Ticket, course: Callable[[], Course], batches_of: BatchesOf, fetch_ahead: bool
-    ) -> Iterator[tuple[Batch, bool]]:
+        self, ticket: Ticket, new_plan: Callable[[], Plan], batches_of: BatchesOf, fetch_ahead: bool
+    ) -> Counted:
         if not self._loops.is_oldest(ticket):
             raise UserError(
                 "An earlier iterator over the training batches is still alive, and the state "
@@ -116,27 +102,24 @@ class Progress:
             )
         while True:
             if self.loop is None or self.is_stale:
-                self.loop, self.saved, self.is_stale = self.going_on(course()), None, False
-            run = self.loop
-            step = run.step
-            for batch, is_last in _counted(run, batches_of, fetch_ahead):
+                self.loop, self.saved, self.is_stale = self.going_on(new_plan()), None, False
+            plan, step = self.loop, self.loop.step
+            for batch, is_last in _counted(plan, batches_of, fetch_ahead):
                 yield batch, is_last
                 step += is_last
                 # A state may have been loaded meanwhile, or an option changed.
-                if self.loop is not run or (self.is_stale and is_last):
-                    run.steps_taken = step
+                if self.loop is not plan or (self.is_stale and is_last):
+                    plan.step = step
                     break
             else:
                 return
 
 
-def _counted(
-    run: BaseRun, batches_of: BatchesOf, fetch_ahead: bool
-) -> Iterator[tuple[Batch, bool]]:
-    step, left = run.step, 0
-    for batch in batches_of(run):
-        left = (left or run.accumulation(step)) - 1
-        run.steps_taken = step + (not left and not fetch_ahead)
+def _counted(plan: Plan, batches_of: BatchesOf, fetch_ahead: bool) -> Counted:
+    step, left = plan.step, 0
+    for batch in batches_of(plan):
+        left = (left or plan.segment_at(step).accumulation) - 1
+        plan.step = step + (not left and not fetch_ahead)
         step += not left
         yield batch, not left
-    run.steps_taken = step
+    plan.step = step

@@ -10,9 +10,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from ..cache import cache_root
-from ..datamodule import LMDataModule
 from ..errors import UserError, check_flags, whole_number
 from ..lightning_internals import call_in_strategy, patient_barrier
+from ..loading.mixture import mixture_of
 from ..model.causal_lm import CausalLM
 from ..model.models import LogitsFn, Model, evaluating, submodules
 from ..tokenization import Tokenizer, TokenizerLike
@@ -293,7 +293,7 @@ class PerplexityCallback(Callback):
                 self._start.settle(trainer, pl_module)
             own = None if stated is None else load_shared_tokenizer(stated, cache)
             # One of our DataModules has checked its own tokenizer.
-            is_checked = self._tokenizer is None and isinstance(datamodule, LMDataModule)
+            is_checked = self._tokenizer is None and mixture_of(datamodule) is not None
             is_allowed = any(getattr(one, "allow_other_tokenizer", 0) for one in (self, datamodule))
             self._scoring = self._evaluation.scoring(
                 pl_module, tokenizer, cache, datamodule, teacher, own, is_checked or is_allowed

@@ -1,6 +1,6 @@
 """Which source each position of a mixture takes from, computed directly and exactly.
 
-Sources are the leaves of a Huffman tree of their weights. Each node deals the positions that reach
+Sources are the leaves of a Huffman tree of their weights. Each node splits the positions that reach
 it between its two children, never more than half a row from their shares. An error shrinks on its
 way down by the share that is passed on, and in a Huffman tree those shares fall at least as fast as
 the reciprocals of the Fibonacci numbers, whose sum is 3.36. So every source's count, over every
@@ -61,6 +61,23 @@ class Interleaving:
             goes_left = _to_the_left(node, exact + 1).astype(np.int64) > left
             pending.append((node.children[0], which[goes_left], left[goes_left]))
             pending.append((node.children[1], which[~goes_left], (before - left)[~goes_left]))
+
+    def position_of(self, source: str, turn: int) -> int | None:
+        """Where the source is taken for the `turn`-th time, if it has a share."""
+        return _place_of(self._root, source, turn)
+
+
+def _place_of(node: _Node, source: str, turn: int) -> int | None:
+    """Among the positions that reach `node`."""
+    if not node.children:
+        return turn if node.name == source else None
+    left, right = node.children
+    top, bottom = _left_share(node).as_integer_ratio()
+    if (place := _place_of(left, source, turn)) is not None:
+        return ((place + 1) * bottom - bottom // 2 - 1) // top
+    if (place := _place_of(right, source, turn)) is not None:
+        return (place * bottom + bottom // 2) // (bottom - top)
+    return None
 
 
 def _left_share(node: _Node) -> Fraction:

@@ -1,22 +1,24 @@
 """DataLoaders that fetch a whole batch with one call to the dataset."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from ..errors import UserError
-from ..storage import ReadAhead
-from .batches import Batch, refuse_flash_leak
-from .blocks import read_in_blocks
+from ..storage import ReadAhead, blocks_read
+from .batches import Batch, Ints, Request, refuse_flash_leak
 from .dataset import RowDataset
 from .samplers import EpochSampler, PredictBatches, PredictSampler, RankSampler, WholeBatches
 from .state import DataState
 
 # How far a loader reads ahead from a URL: the least of these, but two batches at any rate.
 _AHEAD_BATCHES, _AHEAD_ROWS, _AHEAD_TOKENS = 64, 512, 2**21
+# Local rows are found a block at a time, which spreads that work over many batches.
+_BLOCK_ROWS, _BLOCK_TOKENS = 2048, 2**22
 
 
 class Workers(NamedTuple):
@@ -28,7 +30,7 @@ class Workers(NamedTuple):
             "num_workers": self.processes,
             "persistent_workers": self.processes > 0,
             "pin_memory": self.pin_memory,
-            # Without one of its own, a DataLoader draws from the global generator.
+            # Without one of its own, a DataLoader requests from the global generator.
             "generator": torch.Generator(),
         }
 
@@ -60,11 +62,11 @@ class BatchLoader(DataLoader[Batch]):
             # A spawned worker knows nothing of the model.
             yield from map(refuse_flash_leak, super().__iter__())
             return
-        draws = iter(self.sampler)
+        requests = iter(self.sampler)
         # A sampler moves on to its next epoch when it runs out, so that waits for the last batch.
-        coming = _up_to_the_end(draws, self.sampler)
-        ahead = (_read_ahead if dataset.is_remote else read_in_blocks)(dataset, coming)
-        batches = chain(ahead, map(dataset.__getitem__, draws))
+        coming = _up_to_the_end(requests, self.sampler)
+        ahead = (_read_ahead if dataset.is_remote else _read_in_blocks)(dataset, coming)
+        batches = chain(ahead, map(dataset.__getitem__, requests))
         yield from map(_pinned, batches) if self.pin_memory else batches
 
 
@@ -75,22 +77,22 @@ class EpochLoader(BatchLoader):
         self.sampler.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        epochs, run, ticket = self.sampler.epochs, None, self.sampler.epochs.iterations.join()
+        epochs, plan, ticket = self.sampler.epochs, None, self.sampler.epochs.iterators.join()
         for batch in super().__iter__():
-            if run is None:
-                run = self.sampler.run
-                stop = run.step + run.batches_left()
-                if epochs.iterations.is_oldest(ticket):
-                    epochs.run, epochs.is_bypassed = run, False
-            run.steps_taken += 1
-            if run.step == stop:
+            if plan is None:
+                plan = self.sampler.plan
+                stop = plan.step + plan.batches_left(plan.step)
+                if epochs.iterators.is_oldest(ticket):
+                    epochs.plan, epochs.is_bypassed = plan, False
+            plan.step += 1
+            if plan.step == stop:
                 del ticket
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
         """What `Trainer.fit` saves of a loader."""
-        run = self.sampler.epochs.run
-        return run.state().to_dict() if run else {}
+        plan = self.sampler.epochs.plan
+        return plan.state().to_dict() if plan else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.sampler.epochs.saved:  # a DataModule has passed its state on
@@ -134,6 +136,29 @@ def predict_loader(
     return loader
 
 
+def _read_in_blocks(dataset: RowDataset, requests: Iterator[Request]) -> Iterator[Batch]:
+    """While reads reach the disk, the kernel is told of each block before the last is served."""
+    reads = blocks_read()
+    for block, coming in pairwise(chain(_blocks(requests, dataset.layout.width), [None])):
+        assert block is not None
+        # Telling takes longer than reading from the page cache does.
+        if reads != (reads := blocks_read()) and coming:
+            dataset.prefetch(coming[1])
+        stored, first = dataset.stored(block[1]), 0
+        for request in block[0]:
+            stop = first + len(request.indices)
+            tokens, first = stored.widened(first, stop) if stored else None, stop
+            yield dataset.as_batch(dataset.rows_at(request, tokens))
+
+
+def _blocks(requests: Iterator[Request], width: int) -> Iterator[tuple[list[Request], Ints]]:
+    """They start small, so that the first batch does not wait."""
+    count, most = 1, min(_BLOCK_ROWS, _BLOCK_TOKENS // width)
+    while batches := list(islice(requests, count)):
+        yield batches, (indices := np.concatenate([batch.indices for batch in batches]))
+        count = max(1, min(2 * count, most * len(batches) // len(indices)))
+
+
 def _read_ahead(dataset: RowDataset, coming: Iterator[Any]) -> Iterator[Batch]:
     """On threads, since the time goes in waiting. The first batch has the network to itself."""
     for first in map(dataset.rows_at, islice(coming, 1)):
@@ -144,10 +169,10 @@ def _read_ahead(dataset: RowDataset, coming: Iterator[Any]) -> Iterator[Batch]:
         yield from map(dataset.as_batch, chain([first], rest))
 
 
-def _up_to_the_end(draws: Iterator[Any], sampler: Any) -> Iterator[Any]:
-    for first in islice(draws, 1):
-        run = sampler.run if isinstance(sampler, EpochSampler) else None
-        rest = islice(draws, run.batches_left() - 1 if run else None)
+def _up_to_the_end(requests: Iterator[Any], sampler: Any) -> Iterator[Any]:
+    for first in islice(requests, 1):
+        plan = sampler.plan if type(sampler) is EpochSampler else None
+        rest = islice(requests, plan.batches_left(plan.step) - 1 if plan else None)
         yield first
         yield from rest
 

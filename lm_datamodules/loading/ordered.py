@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from ..errors import UserError
 from .batches import Batch, rows_of
-from .dealing import Request
-from .run import Course, pace_for
-from .staged_run import StagedRun
-from .timeline import Cursor, Stretch
+from .plan import Plan
+from .segments import Pace
 
 
 class OrderedDataset(Dataset[Batch]):
@@ -21,35 +18,33 @@ class OrderedDataset(Dataset[Batch]):
         accumulation: The batches that each rank must accumulate for one step of the stages.
     """
 
-    def __init__(self, course: Course, batch_size: int, ranks: int) -> None:
-        self._course, self._batch_size = course, batch_size
-        self._pace = pace_for(course.order, ranks, batch_size)
-        self._staged = StagedRun(course) if course.stages else None
-        self._rows = course.order.epoch_rows - course.order.epoch_rows % self._pace.global_batch
-        self.accumulation = 1
-        if self._staged:
-            self._staged.begin(ranks, batch_size)
-            self._step_rows = _rows_of_every_step(self._staged, self._pace.global_batch)
-            self._rows = self._staged.total_steps * self._step_rows
-            self.accumulation = self._step_rows // self._pace.global_batch
-        elif course.skips:
+    def __init__(self, plan: Plan, batch_size: int, ranks: int) -> None:
+        self._plan, self._batch_size, self._ranks = plan, batch_size, ranks
+        size = Pace.of(plan.order, ranks, batch_size).global_batch
+        plan.schedule(plan.pace(ranks, batch_size))
+        self._step_rows, self._steps = size, plan.order.epoch_rows // size
+        if plan.total_steps is not None:
+            self._step_rows, self._steps = _rows_of_every_step(plan, size), plan.total_steps
+        elif plan.skips:
             raise UserError("A dataset has no steps for skip_steps= to skip. Use iter_batches().")
+        self.accumulation = self._step_rows // size
         # Shared, so that it reaches workers that outlive an epoch.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._last_read = -1, -1
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. Accelerate and the Transformers `Trainer` do so by themselves."""
-        if epoch and self._staged:
+        if epoch and self._plan.stages:
             raise UserError("The stages are over: they are one epoch. Pass num_train_epochs=1.")
         self._epoch.fill_(epoch)
         self._last_read = -1, -1
 
     def __len__(self) -> int:
-        return self._rows
+        return self._steps * self._step_rows
 
     def __getitem__(self, index: int) -> Batch:
-        return self._read(range(self._rows)[index], 1)[0]
+        batch, row = divmod(range(len(self))[index], self._batch_size)
+        return self._read(batch)[row]
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Batch]:
         first, size = indexes[0], self._batch_size
@@ -64,23 +59,19 @@ class OrderedDataset(Dataset[Batch]):
                 "On several GPUs, start a process for each, with torchrun."
             )
         self._last_read = place
-        return self._read(first, size)
+        return self._read(first // size)
 
-    def _read(self, first: int, count: int) -> list[Batch]:
-        """Rows that lie in one global batch."""
-        order = self._course.order
-        if self._staged:
-            step, row = divmod(first, self._step_rows)
-            asked = self._staged.part(self._staged.whole(step), range(row, row + count))
-        else:
-            batch, row = divmod(int(self._epoch) * self._rows + first, self._pace.global_batch)
-            position = Stretch(Cursor(), self._pace, order.pass_rows).position_of(batch) + row
-            asked = Request(order.draws(np.arange(position, position + count)))
-        return rows_of(self._course.dataset[asked])
+    def _read(self, batch: int) -> list[Batch]:
+        """The rows of a batch. Batches are numbered rank by rank within each global one."""
+        step, slot = divmod(batch, self._step_rows // self._batch_size)
+        step += int(self._epoch) * self._steps
+        number, rank = divmod(slot, self._ranks)
+        (mine,) = self._plan.segment_at(step).shard(self._plan.order, range(step, step + 1), rank)
+        return rows_of(self._plan.dataset[mine[number]])
 
 
-def _rows_of_every_step(run: StagedRun, global_batch: int) -> int:
-    rows, *others = sorted({leg.rows for leg in run.legs})
+def _rows_of_every_step(plan: Plan, global_batch: int) -> int:
+    rows, *others = sorted({segment.rows for segment in plan.stages})
     if others or rows % global_batch:
         raise UserError(
             f"The stages' steps have {' or '.join(map(str, [rows, *others]))} rows, and a loop "

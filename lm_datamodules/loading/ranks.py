@@ -1,7 +1,8 @@
-"""Which share of the data this process takes."""
+"""Which share of the data this process takes, and logging from one process alone."""
 
 import logging
 import os
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -31,3 +32,16 @@ def tell(message: str, level: int = logging.INFO) -> None:
     """Log what every rank would say, from the first alone."""
     if ambient_ranks().rank == 0:
         log.log(level, "%s", message)
+
+
+@dataclass
+class OnceLogger:
+    """Logs each message once, in the name of a DataModule."""
+
+    name: str
+    logged: set[str] = field(default_factory=set)
+
+    def __call__(self, message: str, level: int = logging.INFO) -> None:
+        if message not in self.logged:
+            self.logged.add(message)
+            tell(f"{self.name} {message}", level)

@@ -1,17 +1,81 @@
-"""Dealing rows out to ranks. The training and evaluation samplers yield a batch at a time."""
+"""Sharding rows over ranks. The training and evaluation samplers yield a batch at a time."""
 
 import warnings
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, count
 from typing import Any
+from weakref import WeakValueDictionary
 
-import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
-from .dealing import FILLER, Whole
-from .epochs import Epochs
+from .batches import Request
+from .dataset import RowDataset, Whole
+from .plan import Plan
 from .ranks import Ranks
-from .run import BaseRun, Course, Run
+from .state import DataState
+
+
+class Ticket:
+    """An iterator holds one for as long as it may yield."""
+
+
+class Iterators:
+    """The live iterators over some batches. Only the oldest moves the position."""
+
+    def __init__(self) -> None:
+        self._tickets: WeakValueDictionary[int, Ticket] = WeakValueDictionary()
+        self._numbers = count()
+
+    def __reduce__(self) -> Any:
+        # A copy has none of the original's iterators.
+        return type(self), ()
+
+    def join(self) -> Ticket:
+        self._tickets[next(self._numbers)] = ticket = Ticket()
+        return ticket
+
+    def is_oldest(self, ticket: Ticket) -> bool:
+        return next(iter(self._tickets.values())) is ticket
+
+
+class Epochs:
+    """Where a DataModule's training loaders stand when no Trainer counts their steps."""
+
+    def __init__(self) -> None:
+        self.iterators = Iterators()
+        # The next epoch, as the loop counts them.
+        self.number = 0
+        self.resume_from(None)
+
+    def resume_from(self, saved: DataState | None) -> None:
+        self.saved = saved
+        # That of the iteration whose batches are counted.
+        self.plan: Plan | None = None
+        # Whether another loader has taken the batches, so that they could not be counted.
+        self.is_bypassed = False
+        # Fabric counts epochs from 0 in each process, and Lightning counts a stop as one's end.
+        self._offset: int | None = None
+
+    def start(self, plan: Plan, ranks: int, batch_size: int) -> Plan:
+        """Move a new plan to the start of this epoch or, if the saved state lies in it, there."""
+        if self.plan and self._offset is not None:
+            unfinished = self.plan.cursor(self.plan.step).epoch
+            if unfinished == self.number + self._offset - 1:
+                # The loop cut the last epoch short, so this one takes up where that stopped.
+                self.saved, self._offset = self.plan.state(), None
+        if self._offset is None:
+            self._offset = self.saved.cursor.epoch - self.number if self.saved else 0
+        epoch = max(0, self.number + self._offset)
+        if self.saved and self.saved.cursor.epoch <= epoch:
+            plan.restore(self.saved)
+        plan.schedule(plan.pace(ranks, batch_size))
+        cursor = plan.cursor(plan.step)
+        if cursor.epoch > epoch:  # what was left of it is less than a batch
+            self._offset += cursor.epoch - epoch
+        elif cursor.epoch < epoch:
+            batches = plan.order.epoch_rows // (ranks * batch_size)
+            plan.step += plan.batches_left(plan.step) + (epoch - cursor.epoch - 1) * batches
+        return plan
 
 
 class RankSampler(DistributedSampler[Any], SequentialSampler):
@@ -38,43 +102,38 @@ class EpochSampler(RankSampler):
     """Training rows with no Trainer: each full iteration is the next epoch, unless one is set."""
 
     def __init__(
-        self,
-        course: Course,
-        batch_size: int,
-        ranks: Callable[[], Ranks],
-        epochs: Epochs | None = None,
+        self, plan: Plan, batch_size: int, ranks: Callable[[], Ranks], epochs: Epochs
     ) -> None:
         super().__init__(batch_size, ranks)
-        self.epochs = epochs or Epochs()
-        self.epoch = self.epochs.number
+        self.epochs, self.epoch = epochs, epochs.number
         # That of the iteration which began last.
-        self.run: Run | None = None
-        self.course = course
+        self.plan = plan
 
     def __len__(self) -> int:
-        return self.course.order.epoch_rows // (self.num_replicas * self.batch_size)
+        return self.plan.order.epoch_rows // (self.num_replicas * self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self.epochs.number = epoch
 
     def __iter__(self) -> Iterator[Any]:
         epoch = self.epochs.number = self.epoch
-        run = self.run = self.epochs.start(self.course, self.num_replicas, self.batch_size)
-        yield from chain.from_iterable(run.steps(run.step, self.rank))
+        fresh = Plan(self.plan.dataset, self.plan.options)
+        self.plan = plan = self.epochs.start(fresh, self.num_replicas, self.batch_size)
+        yield from chain.from_iterable(plan.steps(plan.step, self.rank))
         self.epoch = self.epochs.number = epoch + 1
 
 
 class EndlessSampler(RankSampler):
-    """Training rows from where `run` stands, until its stages end or for ever."""
+    """Training rows from where `plan` stands, until its stages end or for ever."""
 
-    def __init__(self, run: BaseRun, batch_size: int, ranks: Callable[[], Ranks]) -> None:
+    def __init__(self, plan: Plan, batch_size: int, ranks: Callable[[], Ranks]) -> None:
         super().__init__(batch_size, ranks)
-        self._run = run
+        self._plan = plan
 
     def __iter__(self) -> Iterator[Any]:
-        run, step = self._run, self._run.step
-        while not run.is_over(step):
-            for batches in run.steps(step, self.rank):
+        plan, step = self._plan, self._plan.step
+        while not plan.is_over(step):
+            for batches in plan.steps(step, self.rank):
                 yield from batches
                 step += 1
 
@@ -82,9 +141,9 @@ class EndlessSampler(RankSampler):
 class EvalSampler(RankSampler):
     """Every row exactly once, in as many batches on each rank as on any other."""
 
-    def __init__(self, rows: int, batch_size: int, ranks: Callable[[], Ranks]) -> None:
+    def __init__(self, dataset: RowDataset, batch_size: int, ranks: Callable[[], Ranks]) -> None:
         super().__init__(batch_size, ranks)
-        self.rows = rows
+        self._dataset, self.rows = dataset, len(dataset)
         # Whether a Trainer that uses it has been made to average unequal shares rightly.
         self.is_guarded = False
 
@@ -96,14 +155,14 @@ class EvalSampler(RankSampler):
         return range(self.rank, self.rows, self.num_replicas)
 
     @property
-    def needs_filler(self) -> bool:
+    def needs_padding(self) -> bool:
         return self.rows // self.num_replicas < len(self)
 
-    def filler_advice(self) -> str:
+    def padding_advice(self) -> str:
         fix = "Raise eval_batch_size" if self.rows > self.num_replicas else "Evaluate on more rows"
         return (
             f"{self.rows:,} evaluation rows do not go round {self.num_replicas} ranks, so some get "
-            f"a filler row with no target, whose mean loss is NaN. {fix} to avoid it, or sum the "
+            f"a padding row with no target, whose mean loss is NaN. {fix} to avoid it, or sum the "
             "loss over targets, as TokenPerplexity does."
         )
 
@@ -124,7 +183,7 @@ class EvalSampler(RankSampler):
             # Hold a row back for each batch to come, as far as the rows go.
             taken = mine[: max(1, min(self.batch_size, len(mine) - later_batches))]
             mine = mine[len(taken) :]
-            yield np.array(taken or [FILLER], np.int64)
+            yield Request(self._dataset.indices_at(taken or [0]), is_padding=not taken)
 
 
 class PredictSampler(RankSampler):
@@ -142,7 +201,7 @@ class PredictSampler(RankSampler):
 
 
 class PredictBatches(BatchSampler):
-    """As many batches on each rank as on any other, where the rows allow it with no filler."""
+    """As many batches on each rank as on any other, where the rows allow it unpadded."""
 
     sampler: PredictSampler
 
@@ -180,9 +239,9 @@ class WholeBatches:
     def __iter__(self) -> Iterator[list[Whole]]:
         if isinstance(self.sampler, EpochSampler):
             self.sampler.epochs.is_bypassed = True
-            if (told := self.sampler.course.dataset.take_epoch()) is not None:
+            if (told := self.sampler.plan.dataset.take_epoch()) is not None:
                 self.sampler.set_epoch(told)
         mine = self.sampler.rank % self._shares
-        for asked in self.sampler:
+        for request in self.sampler:
             for share in range(self._shares):
-                yield [Whole(asked if share == mine else None)] * self.batch_size
+                yield [Whole(request if share == mine else None)] * self.batch_size

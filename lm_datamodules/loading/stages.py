@@ -1,4 +1,4 @@
-"""`Stage`: a stretch of a run, described in tokens."""
+"""`Stage`: a part of a run, described in tokens, and the segments that stages come to."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from ..errors import UserError, whole_number
+from .segments import StageSegment
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _COUNT = re.compile(r"((?:\d+|\d{1,3}(?:[,_]\d{3})+)(?:\.\d+)?(?:e\d{1,2})?) ?([kmbgt]?)", re.I)
@@ -13,7 +14,7 @@ _COUNT = re.compile(r"((?:\d+|\d{1,3}(?:[,_]\d{3})+)(?:\.\d+)?(?:e\d{1,2})?) ?([
 
 @dataclass(frozen=True)
 class Stage:
-    """A stretch of a run. What it leaves out stays as in the stage before, or on the DataModule.
+    """A part of a run. What it leaves out stays as in the stage before, or on the DataModule.
 
     Args:
         tokens: Its length, rounded up to whole steps: a number, or text such as "2.5B".
@@ -54,6 +55,64 @@ def filled_in(stages: Sequence[Stage], seq_len: int, tokens_per_step: int | None
             )
         filled.append(before)
     return filled
+
+
+def steps_left(
+    stages: Sequence[StageSegment], tokens: Sequence[int], past: Sequence[StageSegment], credit: int
+) -> list[StageSegment]:
+    """The stages that have steps left, with those steps. `tokens` has the length of each.
+
+    `credit` is the tokens that were trained on before there were stages.
+    """
+    current = past[-1].stage if past else 0
+    if current >= len(stages):
+        raise _edited(len(stages), "is missing")
+    left = []
+    for stage, length in zip(stages, tokens, strict=True):
+        own = [segment for segment in past if segment.stage == stage.stage]
+        for name in ("seq_len", "tokens_per_step", "weights") if own else ():
+            then, now = getattr(own[0], name), getattr(stage, name)
+            # A run on one corpus may go on as a mixture that starts with that one alone.
+            if then != now and not (then is None and len(now) == 1):
+                raise _edited(stage.stage, f"had {name}={then}, and now has {now}")
+        credited, credit = min(credit, length), max(0, credit - length)
+        done = sum(segment.steps for segment in own)
+        steps = -((credited - length) // stage.tokens_per_step) - done
+        if steps < 0 or (steps and stage.stage < current):
+            trained = credited + done * stage.tokens_per_step
+            raise _edited(stage.stage, f"has run for {trained:,} tokens, and now has {length:,}")
+        left.append(replace(stage, steps=steps))
+    if credit:
+        raise UserError(
+            f"Stages count from the start of the run, and the checkpoint is {credit:,} tokens past "
+            "their end. Make the first stage cover what has been trained on."
+        )
+    return [stage for stage in left if stage.steps]
+
+
+def lay_out(
+    stages: Sequence[StageSegment], step: int, position: int, skips: Sequence[tuple[int, int]]
+) -> list[StageSegment]:
+    """`stages` end to end from `step` and `position`, with the skips that lie among them."""
+    laid = []
+    for stage in stages:
+        laid.append(segment := replace(stage, step=step, position=position))
+        step, position = segment.stop, segment.end
+    for at, (first, stop) in enumerate(skips):
+        if laid and laid[0].step <= first < step:
+            here, there = ([one for one in laid if one.step <= s][-1] for s in (first, stop))
+            rest = replace(here, steps=here.stop - first, skipped_steps=stop - first)
+            later = [rest, *(one for one in laid if one.step > first)]
+            after = lay_out(later, first, there.position_at(stop), skips[at + 1 :])
+            return [one.until(first) for one in laid if one.step < first] + after
+    return laid
+
+
+def _edited(stage: int, problem: str) -> UserError:
+    return UserError(
+        f"Stage {stage} {problem}. A restart may edit only the future: keep the stages as they "
+        "were up to the checkpoint, end the one that it is in, and add another."
+    )
 
 
 def _count(name: str, value: object) -> int:

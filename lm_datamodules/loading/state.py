@@ -1,14 +1,13 @@
-"""What a checkpoint holds about the data (see docs/cache.md)."""
+"""What a checkpoint holds about the data (see docs/cache.md). Saved names never change."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..errors import UserError
 from .order import sources_in
-from .schedule import Leg
-from .timeline import Cursor, Pace, Stretch
+from .segments import Cursor, EpochSegment, Pace, Segment, StageSegment
 
 FORMAT_VERSION = 3
 # For each older format, what turns a state of it into one of the next.
@@ -16,38 +15,47 @@ _MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
     1: lambda saved: saved | {"format": 2, "staged": None},
     2: lambda saved: saved | {"format": 3, "order": _of_edition_1(saved["order"])},
 }
-# The saved names of the fields of a `Cursor`, a `Pace` and a `Leg`, in their order.
+# The saved names of the fields of a `Cursor`, a `Pace` and each kind of segment, in their order.
 _CURSOR = ("step", "epoch", "epoch_rows", "position")
 _PACE = ("ranks", "batch_size", "accumulation", "epoch_limit")
-_STRETCH = (*_CURSOR, *_PACE, "pass_rows", "skipped_steps")
-_LEG = (
+_EPOCHS = (*_CURSOR, *_PACE, "pass_rows", "skipped_steps")
+_STAGE = (
     *("stage", "step", "steps", "position", "seq_len", "tokens_per_step", "weights"),
     *("ranks", "capacity", "skipped_steps"),
 )
 
 
 class Staged(NamedTuple):
-    """The past of a run in stages."""
+    """Where a run in stages stands."""
 
     # In tokens.
-    position: int
+    position: int = 0
     # The tokens that were trained on before there were stages.
-    credit: int
-    legs: list[Leg]
+    credit: int = 0
 
 
 @dataclass(frozen=True)
 class DataState:
-    order: dict[str, Any]
-    cursor: Cursor
-    stretches: list[Stretch]
-    # The tokens seen, less those that the rows of the stretches or legs have room for.
+    """A run's past: its order, where it stands, and the segments that led there."""
+
+    order: dict[str, Any] = field(default_factory=dict)
+    cursor: Cursor = Cursor()
+    segments: list[Segment] = field(default_factory=list)
+    # The tokens seen, less those that the rows of the segments have room for.
     tokens_offset: int = 0
     staged: Staged | None = None
 
     @staticmethod
     def is_one(value: object) -> bool:
         return isinstance(value, dict) and {"format", "order", "stretches"} <= value.keys()
+
+    @property
+    def epochs(self) -> list[EpochSegment]:
+        return [one for one in self.segments if isinstance(one, EpochSegment)]
+
+    @property
+    def stages(self) -> list[StageSegment]:
+        return [one for one in self.segments if isinstance(one, StageSegment)]
 
     @property
     def tokens_of_edition_1(self) -> frozenset[str]:
@@ -58,27 +66,24 @@ class DataState:
     @property
     def tokens_seen(self) -> int:
         if self.staged is not None:
-            room = (leg.position_at(leg.stop) - leg.position for leg in self.staged.legs)
-            return self.tokens_offset + sum(room)
+            return self.tokens_offset + sum(one.end - one.position for one in self.stages)
         step, rows = self.cursor.step, 0
-        bounds = pairwise([*(min(step, one.start.step) for one in self.stretches), step])
-        for stretch, (first, stop) in zip(self.stretches, bounds, strict=True):
-            rows += stretch.locate(stop)[1][0] * stretch.pace.global_batch if first < stop else 0
-        # A mixture's retired sources come first.
-        *_, described = sources_in(self.order).values()
-        return self.tokens_offset + rows * int(described.get("seq_len", 0))
+        bounds = pairwise([*(min(step, one.step) for one in self.epochs), step])
+        for segment, (first, stop) in zip(self.epochs, bounds, strict=True):
+            rows += segment.locate(stop)[1][0] * segment.pace.global_batch if first < stop else 0
+        return self.tokens_offset + rows * _seq_len(self.order)
 
     def to_dict(self) -> dict[str, Any]:
-        stretches = [
-            dict(zip(_STRETCH, (*s.start, *s.pace, s.pass_rows, s.skipped_steps), strict=True))
-            for s in self.stretches
+        epochs = [
+            dict(zip(_EPOCHS, (*s.start, *s.pace, s.pass_rows, s.skipped_steps), strict=True))
+            for s in self.epochs
         ]
         cursor = dict(zip(_CURSOR, self.cursor, strict=True))
-        saved = {"format": FORMAT_VERSION, "order": self.order, **cursor, "stretches": stretches}
+        saved = {"format": FORMAT_VERSION, "order": self.order, **cursor, "stretches": epochs}
         saved |= {"tokens_offset": self.tokens_offset, "staged": None}
         if (staged := self.staged) is not None:
-            legs = [dict(zip(_LEG, leg, strict=True)) for leg in staged.legs]
-            saved["staged"] = {"position": staged.position, "credit": staged.credit, "legs": legs}
+            stages = [{key: getattr(one, key) for key in _STAGE} for one in self.stages]
+            saved["staged"] = {"position": staged.position, "credit": staged.credit, "legs": stages}
         return saved
 
     @classmethod
@@ -90,13 +95,21 @@ class DataState:
                 f"The checkpoint's data state has format {version}, in a form that this version "
                 "of lm-datamodules does not read. Upgrade it."
             )
-        rows = ([stretch[key] for key in _STRETCH] for stretch in saved["stretches"])
-        stretches = [Stretch(Cursor(*row[:4]), Pace(*row[4:8]), *row[8:]) for row in rows]
+        segments: list[Segment] = []
+        for row in ([one[key] for key in _EPOCHS] for one in saved["stretches"]):
+            segments.append(EpochSegment(Cursor(*row[:4]), Pace(*row[4:8]), *row[8:]))
         if (staged := saved["staged"]) is not None:
-            legs = [Leg(*map(leg.__getitem__, _LEG)) for leg in staged["legs"]]
-            staged = Staged(staged["position"], staged["credit"], legs)
+            long = _seq_len(saved["order"])
+            segments += [StageSegment(**one, long=long) for one in staged["legs"]]
+            staged = Staged(staged["position"], staged["credit"])
         cursor = Cursor(*map(saved.__getitem__, _CURSOR))
-        return cls(saved["order"], cursor, stretches, saved.get("tokens_offset", 0), staged)
+        return cls(saved["order"], cursor, segments, saved.get("tokens_offset", 0), staged)
+
+
+def _seq_len(order: dict[str, Any]) -> int:
+    # A mixture's retired sources come first.
+    *_, described = sources_in(order).values()
+    return int(described.get("seq_len", 0))
 
 
 def _of_edition_1(order: dict[str, Any]) -> dict[str, Any]:

@@ -13,11 +13,10 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from ..datamodule.fit import add_callback
-from ..datamodule.hparams import NOT_SAVED
 from ..errors import UserError, check_choice, first_line, whole_number
-from ..lightning_internals import restart_validation, trainer_of
+from ..lightning_internals import add_callback, restart_validation, trainer_of
 from ..loading.batches import IGNORED
+from ..loading.serialization import NOT_SAVED
 from .auxiliary_loss import AuxiliaryLoss, may_add_a_loss
 from .generation import continue_prompts
 from .isolation.flash import supply_document_ends
@@ -266,7 +265,7 @@ class CausalLM(LightningModule):
         for index, loader_sums in self._sums.items():
             sums[index] = loader_sums
         sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
-        watched = self._from_datamodule("_watched_sources") or ()
+        watched = getattr(self._from_datamodule("_mixture"), "evaluated_only", ())
         weighted = [index for index, name in enumerate(names or [None]) if name not in watched]
         parts = {stage: sums[weighted].sum(0)} if weighted else {}
         parts |= {f"{stage}/{name}": sums[index] for index, name in enumerate(names)}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -19,40 +19,42 @@ from . import Recipe, TokenStore, load_shared_tokenizer, prepare_store, sample_o
 from .corpus import Corpus
 from .splits import Portion, portions_of
 
+# Without a limit, holding out documents would read all of a corpus of any size.
+HELD_OUT_TOKENS = 10_000_000
+_DERIVED = {"derived": True}
+
 
 class NoTokenizerError(UserError, AttributeError):
     """Also an AttributeError, so that `getattr(data, name, None)` finds that there is none."""
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Settings:
     """The keywords of a DataModule that decide its tokens, and what follows from the others."""
 
-    tokenizer: str | os.PathLike[str] | Tokenizer | None
-    add_bos: bool | None
-    add_eos: bool
-    bos_token: str | None
-    eos_token: str | None
-    pad_token: str | None
-    transform: Callable[[dict[str, Any]], Any] | None
-    cache_key: str | None
-    # The same, unless the function is a mixture's.
-    transform_key: str | None
-    split: str | Sequence[float] | None
-    split_seed: int
-    split_by: str | None
-    max_train_tokens: int | None
-    max_eval_tokens: int | None
-    limit_by: str
-    storage_options: Mapping[str, Any] | None
-    cache_dir: str | os.PathLike[str] | None
-    # Without a limit, holding out documents would read all of a corpus of any size.
-    held_out_tokens: int
+    tokenizer: str | os.PathLike[str] | Tokenizer | None = None
+    add_bos: bool | None = None
+    add_eos: bool = True
+    bos_token: str | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+    transform: Callable[[dict[str, Any]], Any] | None = None
+    cache_key: str | None = None
+    split: str | Sequence[float] | None = None
+    split_seed: int = 0
+    split_by: str | None = None
+    max_train_tokens: int | None = None
+    max_eval_tokens: int | None = None
+    limit_by: str = "first"
+    storage_options: Mapping[str, Any] | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    # It stands for `transform` in the cache: `cache_key`, unless the function is a mixture's.
+    transform_key: str | None = field(default=None, metadata=_DERIVED)
     # For a corpus whose records must stay whole.
-    longest_record: int
-    needs_bos: bool
+    longest_record: int = field(default=0, metadata=_DERIVED)
+    needs_bos: bool = field(default=False, metadata=_DERIVED)
     # A run goes on under the edition of the defaults that it began with. See docs/cache.md.
-    edition: int = 2
+    edition: int = field(default=2, metadata=_DERIVED)
 
 
 class TokenizedCorpus:
@@ -156,7 +158,7 @@ class TokenizedCorpus:
         is_cut = not portion.is_whole and self.corpus._cuts_tokens(settings.split_by)
         limit, is_sampled = settings.max_train_tokens, self.samples
         if split != "train":
-            for_held_out = None if portion.is_whole or is_cut else settings.held_out_tokens
+            for_held_out = None if portion.is_whole or is_cut else HELD_OUT_TOKENS
             limit = settings.max_eval_tokens or self.corpus._eval_tokens(for_held_out)
         if is_cut:
             whole = self._tokens(Portion(portion.origin), None, executor)

@@ -25,8 +25,7 @@ from lm_datamodules import (
 from lm_datamodules.cli.main import main
 from lm_datamodules.evaluation.overlap import scan
 from lm_datamodules.evaluation.overlap import texts as overlap
-from lm_datamodules.loading.inverse import unpermute
-from lm_datamodules.loading.permutation import permute
+from lm_datamodules.loading.shuffle import permute, unpermute
 
 from support import quiet_trainer, write_jsonl
 from support.proxy import Proxy

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lightning import seed_everything
 
-from lm_datamodules.loading.permutation import permute
+from lm_datamodules.loading.shuffle import permute
 
 from support.processes import finish, start
 from support.training import numbered_data, numbers_of, write_numbered

@@ -5,9 +5,9 @@ from itertools import takewhile
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lm_datamodules.loading.timeline import Cursor, Pace, Timeline
 
 from lm_datamodules.errors import UserError
-from lm_datamodules.loading.timeline import Cursor, Pace, Timeline
 
 STEPS = 20
 

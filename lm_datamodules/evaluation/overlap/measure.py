@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import UserError
+from ...loading.lookup import Steps
 from ...tokens import TokenStore
 from .result import Match, OverlapResult
 from .scan import NOWHERE, Grams, Ints, Words, find_grams, find_passages
-from .steps import Steps
 
 # The texts are held in memory, at about 100 bytes a token.
 _MOST_TOKENS = 50_000_000

@@ -12,58 +12,34 @@ from typing import Any
 import numpy as np
 
 from ...cache import cache_root, digest_of, make_cache_folder, read_json, write_json
-from ...datamodule import LMDataModule
 from ...errors import UserError, whole_number
-from ...loading.run import Run
+from ...loading.lookup import Steps
+from ...loading.mixture import mixture_of
+from ...loading.plan import Plan
 from ...tokenization import Tokenizer
 from ...tokens import TokenStore
 from ..slices import SLICES, Slice, as_slice
 from ..slices.base import Request
 from .measure import Sought, check_size, measure
 from .result import OverlapResult
-from .steps import Steps
 
 _N, _WORST = 13, 10
 
 
 def overlap_of(
-    data: LMDataModule, slices: Any, n: int, executor: Executor | None, steps: Steps | None
+    data: Any, slices: Any, n: int, executor: Executor | None, plan: Plan | None
 ) -> dict[str, OverlapResult]:
     n = whole_number("n", n)
     texts = _texts(data, slices, cache_root(data.cache_dir))
-    tokenizer = tokenizer_of(data)
+    tokenizer = data._mixture.known_tokenizer
     decode = str if tokenizer is None else tokenizer.decode
-    return measure(texts, stores_of(data), n, executor, _WORST, steps, decode)
+    return measure(
+        texts, stores_of(data), n, executor, _WORST, Steps(plan) if plan else None, decode
+    )
 
 
-def steps_of(data: LMDataModule) -> Steps | None:
-    """The run so far, going on at its last pace, or else at its Trainer's or this process's."""
-    run = data._progress.going_on(data._course())
-    trainer, ranks, accumulation = data.trainer, data._ranks().size, 1
-    if trainer is not None:
-        ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
-        accumulation = trainer.accumulate_grad_batches
-    if not isinstance(run, Run):
-        legs = getattr(run, "legs", None)
-        run.begin(legs[-1].ranks if legs else ranks, data.batch_size, accumulation)
-    elif run.timeline.stretches:
-        run.go_on(run.timeline.stretches[-1].pace)
-    elif run.order.epoch_rows < ranks * data.batch_size:
-        return None
-    else:
-        run.begin(ranks, data.batch_size, accumulation)
-    return Steps(run)
-
-
-def stores_of(data: LMDataModule, split: str = "train") -> dict[str, TokenStore]:
-    return {name: rows.store for name, rows in data._dataset(split).by_source.items()}
-
-
-def tokenizer_of(data: LMDataModule) -> Tokenizer | None:
-    """Token files may have none."""
-    feeds = getattr(data._feed, "sources", {"": data._feed}).values()
-    has_one = any(feed.corpus.settings.tokenizer is not None for feed in feeds)
-    return data._tokenizer if has_one else None
+def stores_of(data: Any, split: str = "train") -> dict[str, TokenStore]:
+    return {name: rows.store for name, rows in data._mixture.dataset(split).by_source.items()}
 
 
 def warn_of_overlap(
@@ -76,7 +52,7 @@ def warn_of_overlap(
     max_windows: int | None = None,
 ) -> dict[str, OverlapResult]:
     """Warn of each slice that the training data overlaps. The figures are kept in `cache`."""
-    if not isinstance(datamodule, LMDataModule):
+    if mixture_of(datamodule) is None:
         raise UserError(
             "check_overlap=True needs the training tokens. Give the Trainer an LMDataModule as "
             "datamodule=, or leave check_overlap out."
@@ -105,7 +81,7 @@ def warn_of_overlap(
 
 
 def _texts(
-    data: LMDataModule,
+    data: Any,
     slices: Any,
     cache: Path,
     fallback: Tokenizer | None = None,
@@ -133,7 +109,7 @@ def _as_slice(given: Any) -> Slice:
 
 
 def _read(
-    data: LMDataModule,
+    data: Any,
     one: Slice,
     cache: Path,
     fallback: Tokenizer | None,
@@ -146,7 +122,10 @@ def _read(
                 name = f"{one.name}/{source}" if source else one.name
                 yield name, _whole(name, store)
         return
-    tokenizer, protocol = tokenizer_of(data) or fallback or data._tokenizer, one._protocol(data)
+    tokenizer, protocol = (
+        data._mixture.known_tokenizer or fallback or data._tokenizer,
+        one._protocol(data),
+    )
     prepared = protocol.prepare(tokenizer, cache)
     if one.name not in SLICES:
         yield one.name, _whole(one.name, prepared.store)

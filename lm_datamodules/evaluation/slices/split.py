@@ -9,6 +9,7 @@ from typing import Any
 from ...cache import digest_of
 from ...errors import UserError
 from ...loading.dataset import RowDataset
+from ...loading.mixture import mixture_of
 from ...tokenization import Tokenizer
 from ...tokens import TokenStore
 from .base import Cut, Prepared, Request
@@ -64,7 +65,7 @@ class SplitStream(Stream):
     def _stores(self) -> list[TokenStore]:
         dataset = getattr(self.data, f"{self.split}_dataset", None)
         sources = getattr(dataset, "by_source", {}) if isinstance(dataset, RowDataset) else {}
-        watched = getattr(self.data, "_watched_sources", ())
+        watched = mixture.evaluated_only if (mixture := mixture_of(self.data)) else ()
         stores = [rows.store for name, rows in sources.items() if name not in watched]
         if len(stores) < len(sources) and not any(map(len, stores)):
             raise UserError(

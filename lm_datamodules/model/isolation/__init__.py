@@ -8,8 +8,7 @@ from ...loading.dataset import RowDataset
 
 def guard_if_isolated(trainer: Any, datasets: Iterable[RowDataset], seq_len: int) -> None:
     """Have the Trainer's module checked as the run starts, if any of these isolates documents."""
-    sources = (part for each in datasets for part in getattr(each, "sources", {"": each}).values())
-    if any(getattr(getattr(source, "rows", None), "isolates", False) for source in sources):
+    if any(dataset.isolates for dataset in datasets):
         # Transformers' models take seconds to import.
         from .guard import guard_isolation
 

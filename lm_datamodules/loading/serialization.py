@@ -1,18 +1,17 @@
 """A DataModule's arguments as plain values, which `weights_only=True` can load, and back."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from lightning import LightningDataModule
 from torch import Tensor
 
 from ..errors import UserError
-from ..loading.chunking import Chunking
-from ..loading.stages import Stage
 from ..storage.urls import is_url, public_options, without_secrets
+from .chunking import Chunking
+from .stages import Stage
 
 T = TypeVar("T")
 
@@ -21,7 +20,7 @@ NOT_SAVED = "<not saved in the checkpoint>"
 _MAX_RECORDS = 1000
 
 
-def plain(value: object) -> Any:
+def serialize(value: object) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str | os.PathLike):
@@ -30,42 +29,43 @@ def plain(value: object) -> Any:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, np.ndarray | np.generic | Tensor):
-        return plain(value.tolist())
+        return serialize(value.tolist())
     if isinstance(value, Chunking):
         return _specification(value, value.changed_arguments())
     if isinstance(value, Stage):
-        return plain(vars(value))
-    if isinstance(value, LightningDataModule):
-        return _specification(value, value.hparams)
+        return serialize(vars(value))
+    if hasattr(type(value), "train_dataloader"):
+        return _specification(value, vars(value).get("_hparams", {}))
     if isinstance(value, Mapping):
-        items = {str(key): plain(item) for key, item in value.items()}
+        items = {str(key): serialize(item) for key, item in value.items()}
         return NOT_SAVED if NOT_SAVED in items.values() else items
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         if len(value) > _MAX_RECORDS and not isinstance(value[0], str | os.PathLike):
             return NOT_SAVED
-        members = [plain(item) for item in value]
+        members = [serialize(item) for item in value]
         return NOT_SAVED if NOT_SAVED in members else members
     return NOT_SAVED
 
 
-def plain_argument(name: str, value: object) -> Any:
-    return plain(public_options(value) if name == "storage_options" else value)
+def serialize_argument(name: str, value: object) -> Any:
+    return serialize(public_options(value) if name == "storage_options" else value)
 
 
-def revive(argument: str, value: object, base: type[T]) -> T:
-    """An instance of `base` from what `plain` made of it. Nothing is imported to find the class."""
+def deserialize(argument: str, value: object, base: Callable[..., T]) -> T:
+    """An instance of `base` from what `serialize` made of it. Nothing is imported to find the class."""
+    assert isinstance(base, type)
     if isinstance(value, base):
-        return value
+        return cast(T, value)
     if isinstance(value, Mapping):
         for kind in _subclasses(base):
             if value.get("class_path") in (_class_path(kind), kind.__name__):
-                return kind(**value.get("init_args", {}))
+                return cast(T, kind(**value.get("init_args", {})))
     names = ", ".join(f"{kind.__name__}(...)" for kind in _subclasses(base))
     raise UserError(f"{argument}={value!r} is not valid. Pass one of {names}.")
 
 
 def _specification(value: object, arguments: Mapping[str, Any]) -> Any:
-    saved = plain(arguments)
+    saved = serialize(arguments)
     return (
         saved
         if saved == NOT_SAVED
@@ -80,7 +80,7 @@ def _class_path(kind: type) -> str:
     return f"{module}.{kind.__name__}"
 
 
-def _subclasses(base: type[T]) -> Iterator[type[T]]:
+def _subclasses(base: type) -> Iterator[type]:
     for kind in base.__subclasses__():
         yield kind
         yield from _subclasses(kind)

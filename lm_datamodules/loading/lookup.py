@@ -1,20 +1,16 @@
 """From a span of a source's tokens to the steps whose batches hold it."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from ...loading.chunking import Packed, PerDocument, Sliding
-from ...loading.dataset import ChunkedDataset
-from ...loading.inverse import position_of, turns_of
-from ...loading.run import BaseRun, Run
-from ...loading.staged_run import StagedRun
-from .scan import Ints
+from .batches import Ints
+from .chunking import Packed, PerDocument, Sliding
+from .plan import Plan
+from .source_rows import SourceRows
 
-_FOR_EVER = 2**48
 # A row that is dropped or skipped in one pass is sought in the next, this many times.
 _MOST_PASSES = 64
 _ROWS_AT_ONCE = 2**16
@@ -30,22 +26,13 @@ class Sighting(NamedTuple):
 
 
 class Steps:
-    """A planned run, read backwards. Nothing is known of the steps from `stop` on."""
+    """A plan, read backwards."""
 
-    def __init__(self, run: BaseRun, stop: int | None = None) -> None:
-        self._run, self._stop = run, _FOR_EVER if stop is None else stop
-        self._row = run.course.dataset.layout.seq_len
-        legs = run.legs if isinstance(run, StagedRun) else []
-        stretches = run.timeline.stretches if isinstance(run, Run) else run.state().stretches
-        end = legs[0].step if legs else _FOR_EVER if isinstance(run, Run) else run.step
-        bounds = pairwise([*(stretch.start.step for stretch in stretches), end])
-        self._stretches = [(one, range(*b)) for one, b in zip(stretches, bounds, strict=True)]
-        self._legs = legs
-        # Where the position falls back, other data took over.
-        for number, leg in enumerate(legs):
-            earlier = legs[number - 1].position_at(legs[number - 1].stop) if number else 1
-            if leg.position < earlier:
-                self._stretches, self._legs = [], legs[number:]
+    def __init__(self, plan: Plan) -> None:
+        self._plan, known = plan, plan.known_steps()
+        segments = [one for one in plan.segments if one.step in known]
+        bounds = pairwise([*(one.step for one in segments), known.stop])
+        self._segments = [(one, range(*b)) for one, b in zip(segments, bounds, strict=True)]
 
     def sightings(
         self, source: str, starts: list[int], length: int, n: int, most: int
@@ -54,50 +41,31 @@ class Steps:
         return list(islice(self._sightings(source, np.array(starts), length, n), most))
 
     def _sightings(self, source: str, starts: Ints, length: int, n: int) -> Iterator[Sighting]:
-        order, dataset = self._run.order, self._run.course.dataset.by_source[source]
-        origins = [one.start.position for one, _ in self._stretches]
-        origins += [leg.position // self._row for leg in self._legs]
-        if not (origins and len(dataset)):
+        order, dataset = self._plan.order, self._plan.dataset.by_source[source]
+        if not (self._segments and len(dataset)):
             return
-        first = order.taken(min(origins))[source][0] // len(dataset)
+        origin = min(one.cursor(one.step).position for one, _ in self._segments)
+        first = order.turns(max(0, origin - 1))[source] // len(dataset)
         is_fixed = not getattr(dataset.chunking, "random_offset", False)
         for pass_ in range(first, first + _MOST_PASSES):
             if pass_ == first or not is_fixed:
                 rows, offsets, begins, sizes, places = _pieces(dataset, pass_, starts, length, n)
-            turns = turns_of(order, source, pass_, rows)
+            turns = order.sources[source].turns_of(pass_, rows)
             for at in np.lexsort((offsets, turns)).tolist():
-                if (position := position_of(order, source, int(turns[at]))) is None:
+                if (position := order.position_of(source, int(turns[at]))) is None:
                     continue
-                parts = list(self._parts(position, int(offsets[at]), int(sizes[at])))
+                tokens = range(offsets[at], offsets[at] + sizes[at])
+                parts = [
+                    p for s, steps in self._segments for p in s.steps_with(steps, position, tokens)
+                ]
                 enough = min(n, max((stop - start for _, start, stop in parts), default=0))
                 for step, start, stop in parts:
-                    if step >= self._stop:
-                        return
                     if stop - start >= enough:
                         begin, place = int(begins[at]), int(starts[places[at]])
                         yield Sighting(step, begin + start, begin + stop, place)
 
-    def _parts(self, position: int, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
-        """The step of each part of `size` tokens at `offset` of a row. A stage may cut rows."""
-        for stretch, steps in self._stretches:
-            at = bisect_right(steps, position, key=lambda s: stretch.locate(s)[0].position)
-            batches = stretch.locate(steps[at - 1])[1][: stretch.pace.accumulation] if at else ()
-            if any(
-                0 <= position - stretch.position_of(b) < stretch.pace.global_batch for b in batches
-            ):
-                yield steps[at - 1], 0, size
-        first = position * self._row + offset
-        for leg in self._legs:
-            start = max(first, leg.position)
-            stop = min(first + size, (position + 1) * self._row, leg.position_at(leg.stop))
-            while start < stop:
-                until = min(stop, (start // leg.seq_len + 1) * leg.seq_len)
-                done = bisect_right(range(leg.step, leg.stop), start, key=leg.position_at)
-                yield leg.step + done - 1, start - first, until - first
-                start = until
 
-
-def _pieces(dataset: ChunkedDataset, pass_: int, starts: Ints, length: int, n: int) -> Ints:
+def _pieces(dataset: SourceRows, pass_: int, starts: Ints, length: int, n: int) -> Ints:
     """Each piece's row, its offsets in that and in the passage, its size, and which of `starts`."""
     found = [np.empty((5, 0), np.int64)]
     for rows in _candidates(dataset, pass_, starts, length):
@@ -119,7 +87,7 @@ def _pieces(dataset: ChunkedDataset, pass_: int, starts: Ints, length: int, n: i
     return pieces[:, pieces[3] >= np.minimum(n, longest)[pieces[4]]]
 
 
-def _candidates(dataset: ChunkedDataset, pass_: int, starts: Ints, length: int) -> Iterator[Ints]:
+def _candidates(dataset: SourceRows, pass_: int, starts: Ints, length: int) -> Iterator[Ints]:
     """Rows that may hold a piece: by bisection where rows follow the text, and else all."""
     count = len(dataset)
     if type(dataset.chunking) not in (Packed, Sliding, PerDocument):

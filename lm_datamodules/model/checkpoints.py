@@ -1,4 +1,4 @@
-"""Reading a Lightning checkpoint with no Trainer, and finding the data's state in one."""
+"""Reading a Lightning checkpoint with no Trainer, and finding the data's state in it."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ import torch
 
 from .. import lightning_internals as internals
 from ..errors import MissingFileError, UserError
+from ..loading.segments import Cursor, Segment
 from ..loading.state import DataState
 
 # Beside the weights of a sharded checkpoint, it holds everything else.
@@ -55,6 +56,13 @@ def state_in(checkpoint: dict[str, Any]) -> DataState | None:
             return state
         # The loader took each batch for a step.
         cursor = state.cursor._replace(step=step)
-        stretches = [replace(last, start=cursor) for last in state.stretches[-1:]]
-        return DataState(state.order, cursor, stretches, state.tokens_seen)
+        segments: list[Segment] = [replace(last, start=cursor) for last in state.epochs[-1:]]
+        return DataState(state.order, cursor, segments, state.tokens_seen)
     return None
+
+
+def resumed_epoch(cursor: Cursor, checkpoint: dict[str, Any]) -> tuple[int, int]:
+    """The epoch in which a fit from this checkpoint starts, and the rows of it that are done."""
+    # A skip, or `on_train_batch_start`, may have ended the epoch early.
+    has_ended = cursor.epoch_rows and internals.epoch_has_ended(checkpoint)
+    return (cursor.epoch + 1, 0) if has_ended else (cursor.epoch, cursor.epoch_rows)

@@ -28,6 +28,25 @@ def permute(indexes: NDArray[np.int64], size: int, *key: int | str) -> NDArray[n
     return items.astype(np.int64)
 
 
+def unpermute(items: NDArray[np.int64], size: int, *key: int | str) -> NDArray[np.int64]:
+    """The indexes at which `permute` gives `items`."""
+    if size <= _SORTED_UP_TO:
+        return np.argsort(permute(np.arange(size), size, *key))[items]
+    keys = [key_of(*key, round_) for round_ in range(_ROUNDS)]
+    bits = (size - 1).bit_length()
+    low_bits = np.uint64(bits // 2)
+    low_mask, high_mask = (np.uint64(2**count - 1) for count in (bits // 2, bits - bits // 2))
+    indexes, outside = items.astype(np.uint64), np.arange(len(items))
+    while len(outside):
+        high, low = indexes[outside] >> low_bits, indexes[outside] & low_mask
+        for high_key, low_key in zip(keys[-2::-2], keys[::-2], strict=True):
+            low ^= scramble(high, low_key) & low_mask
+            high ^= scramble(low, high_key) & high_mask
+        indexes[outside] = stepped = high << low_bits | low
+        outside = outside[stepped >= size]
+    return indexes.astype(np.int64)
+
+
 def _feistel(values: NDArray[np.uint64], bits: int, keys: list[np.uint64]) -> NDArray[np.uint64]:
     low_bits = np.uint64(bits // 2)
     high_bits = np.uint64(bits) - low_bits

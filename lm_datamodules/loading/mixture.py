@@ -1,0 +1,221 @@
+"""What a DataModule serves: a mixture of sources. One corpus alone is a mixture of one."""
+
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from ..errors import UserError
+from ..split_names import SPLITS
+from ..tokenization import Tokenizer
+from ..tokens.corpus import Corpus
+from ..tokens.tokenized import TokenizedCorpus
+from .chunking import Layout
+from .dataset import RowDataset
+from .options import Options
+from .order import Order, SourceOrder, checked_weights, normalized, row_shares
+from .plan import Plan
+from .ranks import OnceLogger
+from .source_rows import SourceRows
+from .stages import filled_in
+
+
+class DataSource:
+    """One corpus, cut into rows. Its own seed, if it has one, outranks the run's."""
+
+    def __init__(
+        self,
+        make_corpus: Callable[[], Corpus],
+        options: Options,
+        tokenizers: dict[Any, Tokenizer],
+        log: OnceLogger,
+    ) -> None:
+        self.options, self.log = options, log
+        self.corpus = TokenizedCorpus(make_corpus, options, tokenizers, log)
+
+    @property
+    def splits(self) -> Collection[str]:
+        return self.corpus.portions
+
+    def layout(self, seed: int) -> Layout:
+        options, bos, pad = self.options, None, 0
+        if options.tokenizer is not None:
+            tokenizer = self.corpus.tokenizer
+            bos, pads = tokenizer.bos_id, (tokenizer.pad_id, tokenizer.eos_id, 0)
+            pad = next(id_ for id_ in pads if id_ is not None)
+        seed, overlap = seed if options.seed is None else options.seed, options.batch_format == "xy"
+        return Layout(
+            options.seq_len, int(overlap), seed, bos, pad, self.corpus.cache, options.edition
+        )
+
+    def rows(self, split: str, seed: int, number: int, executor: Executor | None) -> SourceRows:
+        options, is_train = self.options, split == "train"
+        store = self.corpus.store(_existing(split, self.splits, self.log), executor)
+        is_chat = self.corpus.corpus._is_chat
+        return SourceRows(
+            store,
+            options.chunking if is_train else options.eval_chunking or options.chunking,
+            self.layout(seed),
+            options.batch_format,
+            max_rows=None if is_train else options.max_eval_samples,
+            drops_targetless=options.edition > 1 or options.drop_targetless_rows or is_chat,
+            is_chat=is_chat,
+            number=number,
+            max_passes=options.max_passes,
+        )
+
+
+@dataclass
+class Mixture:
+    """A DataModule's sources, and the dataset of each split.
+
+    Args:
+        sources: By name. A corpus that is in no MixtureDM has the empty name.
+        options: The DataModule's own.
+        weights: Each source's share of the tokens. By default, its size.
+        epoch_rows: The length of an epoch. By default, the rows of all sources with a share.
+    """
+
+    sources: dict[str, DataSource]
+    options: Options
+    log: OnceLogger
+    weights: dict[str, Fraction] | None = None
+    epoch_rows: int | None = None
+    # Those that are open, and the seed that they were opened with.
+    datasets: dict[str, RowDataset] = field(default_factory=dict)
+    _seed: int | None = None
+
+    @property
+    def splits(self) -> list[str]:
+        return [s for s in SPLITS if any(s in source.splits for source in self.sources.values())]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Token files may have none, and then raise an AttributeError that says so."""
+        return self.known_tokenizer or next(iter(self.sources.values())).corpus.tokenizer
+
+    @property
+    def known_tokenizer(self) -> Tokenizer | None:
+        """That of the sources that have one, which must all be the same."""
+        sources = self.sources.items()
+        known = {n: s.corpus.tokenizer for n, s in sources if s.options.tokenizer is not None}
+        if len({tokenizer.digest for tokenizer in known.values()}) > 1:
+            found = ", ".join(f"{name}: {tokenizer.name}" for name, tokenizer in known.items())
+            raise UserError(
+                f"The sources differ in tokenizer ({found}). Give them all the same. For "
+                'characters use "byte", since "char" takes each source\'s own alphabet.'
+            )
+        return max(known.values(), key=lambda tokenizer: tokenizer.vocab_size, default=None)
+
+    @property
+    def is_old(self) -> bool:
+        """Whether a source goes on under the first edition of the defaults."""
+        return any(source.options.edition == 1 for source in self.sources.values())
+
+    @property
+    def pad_id(self) -> int:
+        return next(iter(self.sources.values())).layout(0).pad
+
+    @property
+    def evaluated_only(self) -> frozenset[str]:
+        """The sources that never have a weight."""
+        stages = filled_in(self.options.stages or (), self.options.seq_len, None)
+        given = [checked_weights(s.weights, [*self.sources]) or self.weights for s in stages]
+        given = given or [self.weights]
+        return frozenset(name for name in self.sources if all(w and not w[name] for w in given))
+
+    def refresh(self, lists_again: bool) -> None:
+        for source in self.sources.values():
+            source.corpus.refresh(lists_again)
+
+    def dataset(self, wanted: str) -> RowDataset:
+        """The split, opened on first use."""
+        if self._seed != self.options.run_seed:
+            self.datasets, self._seed = {}, self.options.run_seed
+        if (split := _existing(wanted, self.splits, self.log)) not in self.datasets:
+            self.datasets[split] = self.open(split)
+            self.log(f"{split}: {self.datasets[split].summary()}")
+        return self.datasets[split]
+
+    def open(self, split: str, executor: Executor | None = None) -> RowDataset:
+        """The split afresh, building what the cache lacks."""
+        self.known_tokenizer  # noqa: B018 (refused before any text is tokenized)
+        by_source = {
+            name: source.rows(split, self.options.run_seed, number, executor)
+            for number, (name, source) in enumerate(self.sources.items())
+            if split == "train" or stand_in(split, source.splits) in source.splits
+        }
+        dataset = RowDataset(by_source, self.options.with_origin)
+        if split == "train":
+            dataset.is_training, dataset.has_stages = True, bool(self.options.stages)
+            dataset.follows_order = bool(self.weights or self.epoch_rows)
+            self._put_in_order(dataset)
+        return dataset
+
+    def plan(self) -> Plan:
+        """A run through the training rows, from its start."""
+        limits = (source.options.max_passes for source in self.sources.values())
+        if any(limits) and not self.options.stages:
+            raise UserError("max_passes= checks a plan, and there is none. Pass stages= too.")
+        return Plan(self.dataset("train"), self.options)
+
+    def _put_in_order(self, dataset: RowDataset) -> None:
+        rows = dataset.by_source
+        fills = {name: Fraction(1) if self.is_old else one.fill for name, one in rows.items()}
+        weights = self.weights or {
+            name: max(1, len(one)) * fills[name] for name, one in rows.items()
+        }
+        for name in (name for name, one in rows.items() if name and weights[name] and not len(one)):
+            raise UserError(
+                f'Source "{name}" is too short for one row of seq_len={self.options.seq_len}. '
+                "Lower seq_len, or take it out."
+            )
+        epoch_rows = self.epoch_rows or sum(len(rows[name]) for name in rows if weights[name])
+        orders = {
+            name: SourceOrder(
+                len(one),
+                one.layout.seed,
+                self.sources[name].options.shuffle,
+                one.identity(),
+                name or None,
+            )
+            for name, one in rows.items()
+        }
+        dataset.order = Order(orders, normalized(weights), fills, epoch_rows)
+        if "" not in rows and not self.options.stages:  # stages have weights of their own
+            dataset.notes = _notes(rows, row_shares(normalized(weights), fills), epoch_rows)
+
+
+def mixture_of(data: object) -> Mixture | None:
+    """That of a DataModule, or None if it is not one of ours."""
+    return data._mixture if hasattr(type(data), "_mixture") else None  # type: ignore[attr-defined]
+
+
+def stand_in(split: str, splits: Collection[str]) -> str:
+    return "val" if split == "test" and "test" not in splits else split
+
+
+def _existing(wanted: str, splits: Collection[str], log: OnceLogger) -> str:
+    if (split := stand_in(wanted, splits)) not in splits:
+        raise UserError(
+            f'{log.name} has no "{wanted}" split. Give it one, or hold some text out with '
+            "split=(0.9, 0.1)."
+        )
+    if split != wanted:
+        log("has no test split, so testing uses the validation rows.")
+    return split
+
+
+def _notes(
+    rows: dict[str, SourceRows], shares: dict[str, Fraction], epoch_rows: int
+) -> dict[str, str]:
+    """What each source comes to in training, given its share of the rows."""
+    tokens = normalized({name: shares[name] * rows[name].fill for name in rows})
+    targets = {name: shares[name] * rows[name].targets_per_row() for name in rows}
+    return {
+        name: f"; {float(tokens[name]):.1%} of the mixture's tokens, "
+        f"{targets[name] / (sum(targets.values()) or 1):.0%} of its targets, "
+        f"{float(shares[name] * epoch_rows / max(1, len(rows[name]))):.2f} passes an epoch"
+        for name in rows
+    }
