@@ -121,8 +121,8 @@ def ends_step(trainer: Trainer) -> bool:
 
 def validation_interval(trainer: Trainer) -> int | float | None:
     """In batches, or as a share of an epoch. None if it is a time."""
-    interval: Any = trainer.val_check_interval
-    return None if trainer._val_check_time_interval is not None else interval
+    is_timed = getattr(trainer, "_val_check_time_interval", None) is not None
+    return None if is_timed else trainer.val_check_interval
 
 
 def fetches_for_itself(trainer: Trainer) -> bool:

@@ -69,14 +69,15 @@ class MixtureDM(LMDataModule):
         self._merged = {name: self._merge(name, source) for name, source in named.items()}
         super()._configure()
         checked_weights(serialize(self.weights), [*named])
-        for number, stage in enumerate(self._options.stages or ()):
-            try:
-                checked_weights(stage.weights, [*named])
-            except UserError as error:
-                raise UserError(f"In stage {number}, {error}") from None
         if self.epoch_rows is not None:
             vars(self)["epoch_rows"] = whole_number("epoch_rows", self.epoch_rows)
         self._seen = self._stamp()
+
+    def _check_weights(self, weights: Any, whose: str) -> None:
+        try:
+            checked_weights(weights, [*self._merged])
+        except UserError as error:
+            raise UserError(f"In {whose.lower()}, {error}") from None
 
     def _defaults_for(self, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
         merged, defaults = self._merged.values(), {}

@@ -449,10 +449,16 @@ class LMDataModule(Arguments, LightningDataModule):
             self._made_mixture = self._make_mixture()
         return self._made_mixture
 
-    def _make_mixture(self) -> Mixture:
+    def _configure(self) -> None:
+        super()._configure()
         for number, stage in enumerate(self._options.stages or ()):
             if stage.weights is not None:
-                raise UserError(f"Stage {number} has weights, which only a MixtureDM can use.")
+                self._check_weights(stage.weights, f"Stage {number}")
+
+    def _check_weights(self, weights: Any, whose: str) -> None:
+        raise UserError(f"{whose} has weights, which only a MixtureDM can use.")
+
+    def _make_mixture(self) -> Mixture:
         return Mixture({"": self._as_source(self._options, self)}, self._options, self._log)
 
     def _as_source(self, options: Options, owner: "LMDataModule") -> DataSource:

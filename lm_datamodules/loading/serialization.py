@@ -52,7 +52,7 @@ def serialize_argument(name: str, value: object) -> Any:
 
 
 def deserialize(argument: str, value: object, base: Callable[..., T]) -> T:
-    """An instance of `base` from what `serialize` made of it. Nothing is imported to find the class."""
+    """An instance of `base` from what `serialize` gave. Nothing is imported to find its class."""
     assert isinstance(base, type)
     if isinstance(value, base):
         return cast(T, value)

@@ -75,7 +75,7 @@ def test_a_step_shows_what_is_served(inspect, options, chunking):
     for step in (1, 5, 7):
         output = inspect(f"--step={step}", chunking={"class_path": chunking.__name__})
         assert shown(output) == served(step, 2, **options, chunking=chunking())
-        assert output.count("filler") == (step != 5)
+        assert output.count("padding, with no target") == (step != 5)
 
 
 @pytest.mark.parametrize("before", [STAGES, None])

@@ -20,8 +20,8 @@ def test_reference_values_from_a_download(shared, expected, monkeypatch):
     data = ShakespeareDM()
     assert expected["reference"]["ShakespeareDM"] == {
         "vocab_size": data.vocab_size,
-        "train tokens": described(data.train_dataset.store.read(0, 10**7)),
-        "val tokens": described(data.val_dataset.store.read(0, 10**7)),
+        "train tokens": described(data.train_dataset.by_source[""].store.read(0, 10**7)),
+        "val tokens": described(data.val_dataset.by_source[""].store.read(0, 10**7)),
         "len(train_dataset)": len(data.train_dataset),
         "val x": described(torch.stack([x for x, _ in data.val_dataset])),
     }

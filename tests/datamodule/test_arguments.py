@@ -10,7 +10,7 @@ import torch
 from lightning import Trainer
 
 import lm_datamodules
-from lm_datamodules import CausalLM, LMDataModule, Packed, TextFilesDM, WikiTextDM
+from lm_datamodules import CausalLM, Corpus, LMDataModule, Packed, TextFilesDM, WikiTextDM
 
 from support import quiet_trainer, sentences, write_jsonl
 from support.tokenizers import backend
@@ -43,12 +43,16 @@ def test_bad_arguments(text_file, options, message):
 
 
 def test_documents_that_are_one_string():
-    class OneString(LMDataModule):
-        def documents(self, split):
+    class OneString(Corpus):
+        def read(self, part):
             return "some text"
 
+    class OneStringDM(LMDataModule):
+        def make_corpus(self):
+            return OneString()
+
     with pytest.raises(ValueError, match="returned a string"):
-        OneString(tokenizer="byte").setup()
+        OneStringDM(tokenizer="byte").setup()
 
 
 def test_a_broken_link(tmp_path):

@@ -12,20 +12,19 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
-from lightning import Callback, LightningDataModule
+from lightning import Callback
 
 import lm_datamodules
 from lm_datamodules import (
     Corpus,
-    HubDataModule,
     HuggingFaceDM,
     LMDataModule,
     MixtureDM,
     Packed,
-    PromptDM,
     TextFilesDM,
     TokenFilesDM,
 )
+from lm_datamodules.loading.options import KEYWORDS, Options
 from lm_datamodules.tokenization import loading
 
 from support import quiet_trainer, stream_of, write_jsonl
@@ -38,9 +37,8 @@ WHOLE = {"tokenizer": "byte", "split": (1, 0), "chunking": Packed(keep_tail=True
 # Each may import only from those before it.
 LAYERS = [
     *("terminal", "errors", "reporting", "hashing", "split_names", "storage", "cache"),
-    *("tokenization", "sources", "store", "chat", "corpus", "chunking", "loading", "forward"),
-    "overlap",
-    *("lightning_internals", "isolation", "datamodule", "corpora", "model", "perplexity", "cli"),
+    *("tokenization", "sources", "tokens", "chat", "loading", "lightning_internals"),
+    *("model", "evaluation", "datamodule", "corpora", "cli"),
 ]
 
 
@@ -63,11 +61,11 @@ def imports_of(file):
 def test_imports_point_one_way():
     for file in PACKAGE.rglob("*.py"):
         layer = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if layer in ("__init__", "__main__", "short_names"):
+        if layer in ("__init__", "__main__"):
             continue
         allowed = LAYERS[: LAYERS.index(layer) + 1]
         for first, *rest in (name.split(".") for name in imports_of(file)):
-            assert first != "lm_datamodules" or rest[0] in allowed, (file, rest)
+            assert first != "lm_datamodules" or (rest or ["cli"])[0] in allowed, (file, rest)
             assert first != "lightning" or "lightning_internals" in allowed, file
 
 
@@ -79,16 +77,13 @@ def test_lightnings_private_names_stand_in_one_module():
     assert using == ["lightning_internals.py"]
 
 
-@pytest.mark.parametrize("kind", [LMDataModule, HubDataModule, TextFilesDM, PromptDM, MixtureDM])
-def test_a_class_to_subclass_is_near_lightnings(kind):
-    assert kind.__mro__.index(LightningDataModule) <= 2
-
-
-def test_token_files_show_no_option_for_text():
-    shown = inspect.signature(TokenFilesDM).parameters
-    assert list(shown)[:3] == ["path", "tokenizer", "dtype"]
-    assert "seq_len" in shown
-    assert not {"add_bos", "add_eos", "split_by", "split_seed", "transform"} & set(shown)
+def test_the_constructor_shows_every_keyword_with_its_default():
+    shown = inspect.signature(LMDataModule).parameters
+    assert sorted(shown) == sorted(KEYWORDS)
+    for name, keyword in shown.items():
+        assert f"\n        {name}: " in LMDataModule.__doc__
+        assert keyword.default in (None, getattr(Options, name))
+    assert list(inspect.signature(TokenFilesDM).parameters)[:3] == ["path", "tokenizer", "dtype"]
 
 
 def test_a_corpus_of_parts_is_prepared_by_workers_and_cached(tmp_path):
@@ -112,36 +107,25 @@ def test_a_corpus_of_parts_is_prepared_by_workers_and_cached(tmp_path):
     assert text_of(CountingDM(**WHOLE)) == "0a|0b|1a|1b|2a|2b|"
 
 
-def test_documents_of_a_subclass_are_the_ones_used(tmp_path):
+def test_a_documents_method_is_not_passed_over():
     class Loud(TextFilesDM):
-        def corpus_key(self):
-            return "1"
-
         def documents(self, split):
-            return map(str.upper, super().documents(split))
+            return ["A"]
 
-    for texts in (["a", "b"], ["c"]):
-        path = write_jsonl(tmp_path / "a.jsonl", texts)
-        assert text_of(Loud(path, **WHOLE)) == "".join(f"{text.upper()}|" for text in texts)
-
-    class Prompts(PromptDM):
-        def documents(self, split):
-            return ["a"]
-
-    with pytest.raises(ValueError, match="overrides documents"):
-        Prompts([("a", "b")], tokenizer="byte").setup()
+    with pytest.raises(ValueError, match="documents.. is never called.*make_corpus"):
+        Loud("a.txt")
 
 
-def test_a_subclass_keeps_its_own_transform_attribute():
-    class Own(LMDataModule):
-        def __init__(self, transform, **options):
-            super().__init__(**options)
-            self.transform = transform
+def test_what_a_subclass_works_out_is_not_saved_as_its_argument(text_file):
+    class Doubling(TextFilesDM):
+        def __init__(self, name, seq_len=4, **options):
+            super().__init__(text_file.with_name(name), seq_len=2 * seq_len, seed=3, **options)
 
-        def documents(self, split):
-            return map(self.transform, "ab")
-
-    assert text_of(Own(str.upper, **WHOLE)) == "A|B|"
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Recorder(len), Doubling(text_file.name, seq_len=5, tokenizer="byte"))
+    trainer.save_checkpoint("a.ckpt")
+    data = Doubling.load_from_checkpoint("a.ckpt")
+    assert (data.seq_len, data.seed, data.path) == (10, 3, text_file)
 
 
 @pytest.fixture
@@ -241,18 +225,14 @@ def test_a_shallow_copy_has_its_own_hparams(sources):
     assert (clone.batch_size, original.batch_size, original.hparams.batch_size) == (3, 8, 8)
 
 
-def test_a_subclass_keeps_its_own_attribute_named_transform():
-    class Cased(LMDataModule):
-        def __init__(self):
-            super().__init__(**WHOLE)
-            self.transform = "lower"
-
-        def documents(self, split):
-            return [getattr("Word", self.transform)()]
-
-    data = Cased()
-    data.transform = "upper"
-    assert text_of(data) == "WORD|"
+@pytest.mark.parametrize("spelled_out", [False, True])
+def test_a_conflict_does_not_depend_on_how_many_keywords_are_passed(text_file, spelled_out):
+    keywords = inspect.signature(LMDataModule).parameters.values()
+    defaults = {keyword.name: keyword.default for keyword in keywords if spelled_out}
+    with pytest.raises(ValueError, match='shuffle is True for source "a" and False'):
+        MixtureDM({"a": TextFilesDM(text_file, **defaults | {"shuffle": True})}, shuffle=False)
+    data = MixtureDM({"a": TextFilesDM(text_file, **defaults)}, shuffle=False, tokenizer="byte")
+    assert next(data.iter_batches())["input_ids"][0].equal(data.train_dataset[0]["input_ids"])
 
 
 def first_rows(data):

@@ -14,7 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn import Linear
 
-from lm_datamodules import LMDataModule
+from lm_datamodules import Corpus, LMDataModule
 
 from support import quiet_trainer
 from support.processes import finish, run_ranks, start, start_ranks
@@ -150,13 +150,18 @@ def test_ranks_with_different_data_all_fail(tmp_path, difference, message):
         assert message in error
 
 
-class Slow(LMDataModule):
-    def corpus_key(self):
+class Slow(Corpus):
+    def key(self):
         return "1"
 
-    def documents(self, split):
-        time.sleep(7)
+    def read(self, part):
+        time.sleep(4)
         return ["0001" * 8]
+
+
+class SlowDM(LMDataModule):
+    def make_corpus(self):
+        return Slow()
 
 
 def fit_with_a_short_timeout():
@@ -164,8 +169,8 @@ def fit_with_a_short_timeout():
     open(f"ready{os.environ['RANK']}", "w").close()
     while not (os.path.exists("ready0") and os.path.exists("ready1")):
         time.sleep(0.01)
-    strategy = DDPStrategy(timeout=timedelta(seconds=5))
-    data = Slow(tokenizer="byte", seq_len=4, batch_size=1, split=(1, 0))
+    strategy = DDPStrategy(timeout=timedelta(seconds=3))
+    data = SlowDM(tokenizer="byte", seq_len=4, batch_size=1, split=(1, 0))
     quiet_trainer(devices=2, strategy=strategy, max_steps=1).fit(model := Recorder(), data)
     return model.seen
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_datamodules import MixtureDM, Sliding, TokenFilesDM
-from lm_datamodules.loading import blocks
+from lm_datamodules.loading import loaders
 from lm_datamodules.tokens import token_store
 
 SHARD = st.tuples(st.integers(1, 60), st.sampled_from(["<u2", "<u2", "<u2", "<u4", "<i4"]))
@@ -55,7 +55,7 @@ def test_only_rows_from_a_cold_disk_are_asked_for_ahead(tmp_path, monkeypatch, i
 
     monkeypatch.setattr(token_store, "expect_reads", record)
     monkeypatch.setattr(token_store, "_RANDOM_READS_FROM", 1)
-    monkeypatch.setattr(blocks, "blocks_read", count(step=is_cold).__next__)
+    monkeypatch.setattr(loaders, "blocks_read", count(step=is_cold).__next__)
     folder = write(tmp_path / "tokens", [(400, "<u2"), (400, "<u2")], 0)
     batches = TokenFilesDM(folder, seq_len=8, batch_size=2, split=(1, 0)).train_dataloader()
     for batch in islice(batches, 1, None):
