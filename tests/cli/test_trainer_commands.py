@@ -11,7 +11,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningCLI
-from lm_datamodules.datamodule.options import Options
+from lm_datamodules.loading.options import Options
 
 import lm_datamodules
 from lm_datamodules import BestFit, CausalLM, Packed, Sliding, TextFilesDM
