@@ -1,1 +1,3 @@
 """The `lm-datamodules` command."""
+
+PROGRAM = "lm-datamodules"

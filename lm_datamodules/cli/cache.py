@@ -1,14 +1,137 @@
-"""`lm-datamodules cache`: list what the cache holds, and remove parts of it."""
+"""`cache`: list what the cache holds, and remove parts of it."""
 
+import os
+import re
+import shutil
 from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from ..cache import cache_root
+from filelock import Timeout
+
+from ..cache import CACHE_TAG, cache_root, lock_for
 from ..errors import UserError
 from ..reporting import format_bytes, printable
-from .cache_entries import Entry, find_entries
-from .mistakes import PROGRAM
+from ..sources.contents import forget
+from ..storage import locate
+from ..tokens.checks import note_of
+from ..tokens.manifest import MANIFEST, Manifest
+from . import PROGRAM
+
+_KEY = re.compile("[0-9a-f]{24}")
+_SMALL_FOLDERS = {
+    "alphabets": 'the characters of corpora, for "char"',
+    "downloads": "files from outside the Hub",
+    "listings": "file lists of Hub repositories, which offline runs need, and checks of files",
+    "overlap": "figures of PerplexityCallback's check_overlap",
+    "plans": "row plans of BestFit and PerDocument",
+}
+# Locks, and files that another process may still be writing.
+_NOT_CONTENT = (".lock", ".tmp", ".partial")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A store of tokens, or one of the small folders beside the stores."""
+
+    path: Path
+    size: int
+    last_use: float
+
+    @property
+    def key(self) -> str:
+        """What `--remove` knows it by."""
+        return self.path.name
+
+    def describe(self) -> tuple[str, str]:
+        """Its tokenizer and its source. No shard is opened, which would count as a use."""
+        if self.key in _SMALL_FOLDERS:
+            return "-", f"({_SMALL_FOLDERS[self.key]})"
+        try:
+            manifest = Manifest.read(locate(self.path))
+        except UserError:
+            return "-", "(not readable by this user, or by this version)"
+        if manifest is not None:
+            return manifest.tokenizer, manifest.source
+        try:
+            with lock_for(self.path).acquire(blocking=False):
+                return "-", "(unfinished)"
+        except OSError as error:
+            # Any other error is from a cache that this user may only read.
+            return "-", "(being built)" if isinstance(error, Timeout) else "(unfinished)"
+
+    def remove(self) -> None:
+        """Refuses what is being built. Of a link, only the link goes."""
+        if self.path.is_symlink():
+            self.path.unlink()
+        elif self.key in _SMALL_FOLDERS:
+            for file in (files := _content(self.path)):
+                with _holding(file):
+                    file.unlink(missing_ok=True)
+                note_of(file, self.path.parent).unlink(missing_ok=True)
+            forget(self.path.parent, {file.stem for file in files})
+        else:
+            with _holding(self.path):
+                # First, so that an interrupted removal leaves an unfinished store.
+                (self.path / MANIFEST).unlink(missing_ok=True)
+                shutil.rmtree(self.path)
+            note_of(self.path, self.path.parent.parent).unlink(missing_ok=True)
+            forget(self.path.parent.parent, {self.key})
+
+
+def find_entries(root: Path) -> list[Entry]:
+    """The stores, the last used first, then the small folders. Nothing else in `root` is ours."""
+    stores = [
+        _measure(folder, list(folder.rglob("*")))
+        for folder in root.glob("tokens/*")
+        if _KEY.fullmatch(folder.name) and folder.is_dir()
+    ]
+    small = [
+        _measure(root / name, files)
+        for name in _SMALL_FOLDERS
+        if (root / name / CACHE_TAG).exists() and (files := _content(root / name))
+    ]
+    return sorted(stores, key=lambda entry: -entry.last_use) + small
+
+
+def _content(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in folder.iterdir()
+        if file.is_file() and file.name != CACHE_TAG and file.suffix not in _NOT_CONTENT
+    ]
+
+
+def _measure(folder: Path, paths: list[Path]) -> Entry:
+    size, times = 0, []
+    for file in filter(os.path.isfile, paths):
+        # A running build moves its files.
+        with suppress(FileNotFoundError):
+            status = file.lstat()
+            size += status.st_size
+            # Listing the cache reads the manifest. Only using it reads the shards.
+            times.append(status.st_mtime if file.name == MANIFEST else status.st_atime)
+    return Entry(folder, size, max(times, default=folder.stat().st_mtime))
+
+
+@contextmanager
+def _holding(target: Path) -> Iterator[None]:
+    try:
+        with lock_for(target).acquire(blocking=False):
+            yield
+    except Timeout:
+        raise UserError(
+            f"{target} is being built, so it was not removed. Let that finish, or stop it."
+        ) from None
+    except OSError as error:
+        raise UserError(
+            f"{target} cannot be removed ({error.strerror}). Stop the runs that use it, and run "
+            "this as a user who can write there."
+        ) from error
+
 
 _HEADER = ("key", "size", "last use", "tokenizer", "source")
 _LAST_USE = (

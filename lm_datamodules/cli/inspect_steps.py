@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from ..datamodule import LMDataModule
 from ..errors import UserError
-from ..evaluation.overlap.text import find_text
+from ..evaluation.scan import find_text
 from ..loading.lookup import Steps
 from ..loading.segments import EpochSegment, StageSegment
 from ..reporting import counted, printable

@@ -10,7 +10,7 @@ from multiprocessing import get_context
 
 from ..datamodule import LMDataModule
 from ..errors import UserError, whole_number
-from ..evaluation.overlap.texts import overlap_of
+from ..evaluation.overlap import overlap_of
 from .inspect import print_lines
 from .run_config import read_run
 from .run_plan import limits_before, read_plan

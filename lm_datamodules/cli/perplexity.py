@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction
 
 from ..errors import UserError
-from .mistakes import PROGRAM
+from . import PROGRAM
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _NEEDS = {

@@ -14,10 +14,9 @@ from ..loading.serialization import NOT_SAVED, deserialize
 from ..loading.state import DataState
 from ..model.checkpoints import SHARDED_METADATA, read_checkpoint
 from ..model.networks import build_network
-from ..model.pretrained import load_pretrained
+from ..model.pretrained import download_model, load_pretrained, revision_folder
 from ..model.vocabulary import other_meaning
 from ..tokenization import Tokenizer, load_tokenizer
-from .model_files import download_model, revision_folder
 
 _TOKENIZER_ARGUMENTS = ("tokenizer", "bos_token", "eos_token", "pad_token")
 

@@ -10,8 +10,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 from ..datamodule import LMDataModule
 from ..errors import UserError, first_line
 from ..evaluation.callback import PerplexityCallback
+from ..model.pretrained import download_model
 from ..reporting import log, printable
-from .model_files import download_model
 from .run_config import read_run
 
 _DESCRIPTION = "Download and tokenize all that a run needs, so that it then runs offline."

@@ -17,8 +17,8 @@ from ..tokens.checks import FILES_AT_ONCE, Check
 from ..tokens.export.manifest import folder_at
 from ..tokens.manifest import MANIFEST
 from ..tokens.verify import checks_of
+from . import PROGRAM
 from .cache import add_cache_option
-from .mistakes import PROGRAM
 
 _JSON_FOLDERS = ("alphabets", "checked", "contents", "listings", "overlap")
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from .. import lightning_internals as internals
 from ..errors import UserError, check_choice, whole_number
-from ..evaluation.overlap.result import OverlapResult
+from ..evaluation.overlap import OverlapResult, overlap_of
 from ..loading.batches import Batch, collate
 from ..loading.chunking import Chunking
 from ..loading.dataset import RowDataset
@@ -32,7 +32,6 @@ from ..loading.samplers import EndlessSampler, EpochSampler, EvalSampler, Predic
 from ..loading.stages import Stage
 from ..loading.state import DataState
 from ..model.checkpoints import read_checkpoint, state_in
-from ..model.isolation import guard_if_isolated
 from ..split_names import SPLITS
 from ..tokenization import Tokenizer, TokenizerLike
 from ..tokens.corpus import Corpus
@@ -263,7 +262,11 @@ class LMDataModule(Arguments, LightningDataModule):
         self._is_set_up, mixture = True, self._mixture
         internals.hide_warnings_with_no_remedy()
         datasets = map(mixture.dataset, self._needed(stage))
-        guard_if_isolated(self.trainer, datasets, self._options.seq_len)
+        if any(dataset.isolates for dataset in datasets):
+            # Transformers' models take seconds to import.
+            from ..model.isolation_guard import guard_isolation
+
+            guard_isolation(self.trainer, self._options.seq_len)
         internals.add_callback(self.trainer, VocabularyCheck).check = self._check_vocabulary
         if self._running == "fit":
             if self.trainer.enable_validation and "val" in mixture.splits and not mixture.is_old:
@@ -410,8 +413,6 @@ class LMDataModule(Arguments, LightningDataModule):
             n: The shortest run of tokens that counts as a match.
             executor: Runs the scan. Its workers must see the tokens at the same paths.
         """
-        from ..evaluation.overlap.texts import overlap_of
-
         has_steps = len(self.train_dataset) >= self._ranks().size * self._options.batch_size
         plan = self._plan_ahead() if has_steps or self._options.stages else None
         return overlap_of(self, slices, n, executor, plan)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..tokenization import Tokenizer
-from .slices.base import Cut
+from .protocols import Cut
 from .windows import Ints
 
 

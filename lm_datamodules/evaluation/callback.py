@@ -21,7 +21,7 @@ from .averaging import average_the_epoch, averaged_weights
 from .c4 import has_c4
 from .evaluation import Evaluation, Scoring
 from .monitors import Moment, Monitors, has_validation
-from .overlap.texts import warn_of_overlap
+from .overlap import warn_of_overlap
 from .provenance import Provenance, device_name, name_of, precision_of
 from .reference import frozen, visiting
 from .result import PerplexityResults

@@ -16,12 +16,12 @@ from ..model.models import Model, check_model, context_length
 from ..model.vocabulary import check_vocabulary
 from ..tokenization import Tokenizer
 from .breakdown import break_down
+from .protocols import Cut, Protocol, Request, window_length
 from .provenance import Provenance
 from .reference import check_reference
 from .result import PerplexityResult, PerplexityResults, Setting
 from .scorer import LossFn, Share, score
 from .slices import DEFAULT_SLICES, SLICES, Slice, SliceLike, as_slice
-from .slices.base import Cut, Protocol, Request, window_length
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import torch
 from ..errors import UserError
 from .breakdown import Breakdown, GroupScore, Passage
 from .intervals import clustered_mean
+from .protocols import Cut, Request
 from .provenance import Provenance, versions
 from .scorer import Scores
-from .slices.base import Cut, Request
-from .slices.texts import Origin
 from .table import aligned, shown
+from .texts import Origin
 from .windows import Ints
 
 

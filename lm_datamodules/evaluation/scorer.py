@@ -14,8 +14,7 @@ from ..model.losses import in_float64
 from ..model.models import Logits, LogitsFn, Model
 from ..model.models import evaluating as evaluating
 from ..reporting import progress_bar
-from .divergence import compare
-from .head import TiledLosses, whole_losses
+from .head import TiledLosses, compare, whole_losses
 from .windows import Ints, Windows
 
 # (inputs, targets) -> the loss of each target, and 0 where it is ignored. With a reference, each

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,16 +17,14 @@ from transformers import PretrainedConfig
 from ..errors import UserError, check_choice, first_line, whole_number
 from ..lightning_internals import add_callback, restart_validation, trainer_of
 from ..loading.batches import IGNORED
+from ..loading.ranks import in_process_group
 from ..loading.serialization import NOT_SAVED
-from .auxiliary_loss import AuxiliaryLoss, may_add_a_loss
-from .generation import continue_prompts
-from .isolation.flash import supply_document_ends
-from .isolation.guard import guard_isolation
+from .isolation import supply_document_ends
+from .isolation_guard import guard_isolation
 from .losses import in_float64, next_tokens, precise_losses, token_losses
-from .models import Logits, check_model
+from .models import Logits, check_model, context_length, is_sharded
 from .networks import build_network, plain_config
-from .source_losses import SourceLosses
-from .step_mean import StepMean
+from .training_loss import AuxiliaryLoss, SourceLosses, StepMean, may_add_a_loss
 from .vocabulary import check_embedding, note_tokenizer_source
 
 Batch = Mapping[str, Any] | Sequence[Tensor]
@@ -300,3 +299,52 @@ def _unpacked(batch: Batch) -> tuple[tuple[Any, ...], Tensor]:
     if labels is None:
         labels = ids if mask is None else ids.masked_fill(mask == 0, IGNORED)
     return (ids, mask, batch.get("position_ids")), next_tokens(labels)
+
+
+def continue_prompts(
+    network: Any, inputs: Mapping[str, Tensor], max_new_tokens: int, eos_id: int | None
+) -> list[list[int]]:
+    """The new ids of each prompt, up to EOS and without it."""
+    ids = inputs["input_ids"]
+    mask = inputs.get("attention_mask", torch.ones_like(ids))
+    # A pass through sharded weights waits for all ranks, so none may stop before the others.
+    in_step = is_sharded(network) and in_process_group()
+    if not hasattr(network, "generation_config"):
+        prompts = [row[kept.bool()] for row, kept in zip(ids, mask, strict=True)]
+        most = torch.tensor(len(prompts), device=ids.device)
+        if in_step:
+            torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
+        prompts += prompts[:1] * (int(most) - len(prompts))
+        stop_id, logits = None if in_step else eos_id, Logits(network)
+        rows = [_continue_one(logits, row, max_new_tokens, stop_id) for row in prompts]
+        return [list(takewhile(lambda i: i != eos_id, row)) for row in rows[: len(ids)]]
+
+    width = ids.shape[1]
+    if (context := context_length(network)) and width + max_new_tokens > context:
+        raise UserError(
+            f"A prompt of {width} tokens and max_new_tokens={max_new_tokens} do not fit the "
+            f"model's context of {context}. Lower max_new_tokens, or the DataModule's seq_len."
+        )
+    own = network.generation_config.eos_token_id
+    ends = [end for end in (eos_id, *(own if isinstance(own, list) else [own])) if end is not None]
+    generated = network.generate(
+        input_ids=ids,
+        attention_mask=mask,
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+        synced_gpus=in_step or None,
+        eos_token_id=ends or None,
+        pad_token_id=ends[0] if ends else None,
+    )
+    return [list(takewhile(lambda i: i not in ends, row)) for row in generated[:, width:].tolist()]
+
+
+def _continue_one(logits: Logits, prompt: Tensor, count: int, eos_id: int | None) -> list[int]:
+    """One prompt at a time, since a plain module may not know how to skip left padding."""
+    ids = prompt
+    for _ in range(count):
+        best = logits(ids[None])[0, -1].argmax(dim=-1, keepdim=True)
+        if best.item() == eos_id:
+            break
+        ids = torch.cat([ids, best])
+    return ids[len(prompt) :].tolist()

@@ -11,11 +11,11 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningCLI
-from lm_datamodules.loading.options import Options
 
 import lm_datamodules
 from lm_datamodules import BestFit, CausalLM, Packed, Sliding, TextFilesDM
 from lm_datamodules.cli.run_config import read_run
+from lm_datamodules.loading.options import Options
 
 from support import sentences, write_jsonl
 from support.commands import TINY, logged, refusal, run, write_config

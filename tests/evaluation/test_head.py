@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_datamodules import CausalLM, PerplexityCallback, TextFilesDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.evaluation.deferred import Projection
+from lm_datamodules.evaluation.head import Projection
 from lm_datamodules.evaluation.scorer import evaluating, model_losses
 
 from support import quiet_trainer

@@ -23,8 +23,8 @@ from lm_datamodules import (
     TokenFilesDM,
 )
 from lm_datamodules.cli.main import main
-from lm_datamodules.evaluation.overlap import scan
-from lm_datamodules.evaluation.overlap import texts as overlap
+from lm_datamodules.evaluation import overlap, scan
+from lm_datamodules.loading.lookup import Steps
 from lm_datamodules.loading.shuffle import permute, unpermute
 
 from support import quiet_trainer, write_jsonl
@@ -159,14 +159,16 @@ def test_the_commands(capsys):
 
 
 def test_a_text_is_found_whatever_its_edges():
-    from lm_datamodules.evaluation.overlap.text import find_text
+    from lm_datamodules.evaluation.scan import find_text
 
     line = "Then the other one said that there was nothing in the house of the mother."
     path = write_jsonl(Path("a.jsonl"), [line])
     data = TextFilesDM(path, **OPTIONS | {"tokenizer": small_tokenizer()})
     for start in range(12):
         text = line[start : len(line) - start]
-        ((first, stop),), _ = find_text(text, data._tokenizer, store := data.train_dataset.store)
+        ((first, stop),), _ = find_text(
+            text, data._tokenizer, store := data.train_dataset.by_source[""].store
+        )
         assert text in data.decode(store.read(first, stop))
 
 
@@ -184,9 +186,9 @@ def test_a_text_is_found_whatever_its_edges():
 )
 def test_rows_that_move_or_are_cut_hold_what_is_said(options):
     data = corpus(1, **options)
-    seen, steps = dict(run_of(data)), overlap.steps_of(data)
+    seen, steps = dict(run_of(data)), Steps(data._mixture.plan())
     for start in range(40, 1500, 97):
-        text = "".join(map(chr, data.train_dataset.store.read(start, start + 20)))
+        text = "".join(map(chr, data.train_dataset.by_source[""].store.read(start, start + 20)))
         sightings = steps.sightings("", [start], 20, 13, 2)
         assert len(sightings) == 2
         for step, first, stop, _ in sightings:

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_datamodules import PerplexityCallback, Slice, evaluate_perplexity
 from lm_datamodules.errors import UserError
-from lm_datamodules.evaluation.deferred import DeferredLogits
+from lm_datamodules.evaluation.head import DeferredLogits
 from lm_datamodules.evaluation.intervals import clustered_mean
 
 from support import quiet_trainer, sentences

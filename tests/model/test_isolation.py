@@ -18,7 +18,7 @@ from transformers import modeling_flash_attention_utils as flash_utils
 from lm_datamodules import BestFit, CausalLM, MixtureDM, Packed, TextFilesDM
 from lm_datamodules.errors import UserError
 from lm_datamodules.loading.batches import flash_guards
-from lm_datamodules.model.isolation.probe import keep_documents_apart
+from lm_datamodules.model.isolation import keep_documents_apart
 
 from support import quiet_trainer, sentences, write_jsonl
 from support.processes import run_ranks

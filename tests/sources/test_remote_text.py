@@ -15,7 +15,7 @@ import pytest
 
 from lm_datamodules import Packed, PromptDM, TextFilesDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.evaluation.slices.texts import open_files
+from lm_datamodules.evaluation.texts import open_files
 from lm_datamodules.sources import files
 from lm_datamodules.tokens.task import ShardTask
 

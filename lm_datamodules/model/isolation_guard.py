@@ -8,20 +8,16 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
-from ...errors import UserError
-from ...lightning_internals import call_in_strategy, wraps_weights
-from ...loading.batches import flash_guards, positions_of
-from ..models import evaluating, find_transformer
-from .flash import supply_document_ends, uses_flash
-from .probe import WITHOUT_ISOLATION, find_leak, refuse
+from ..errors import UserError
+from ..lightning_internals import add_callback, call_in_strategy, wraps_weights
+from ..loading.batches import flash_guards, positions_of
+from .isolation import WITHOUT_ISOLATION, find_leak, refuse, supply_document_ends, uses_flash
+from .models import evaluating, find_transformer
 
 
 def guard_isolation(trainer: Trainer, width: int | None = None) -> None:
     """Check as this run starts if its rows' `width` is given, or else at an isolated batch."""
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    guard = next((each for each in callbacks if isinstance(each, IsolationGuard)), None)
-    if guard is None:
-        callbacks.insert(0, guard := IsolationGuard())
+    guard = add_callback(trainer, IsolationGuard)
     guard.width = width or guard.width
     flash_guards.add(guard)
 

@@ -1,4 +1,4 @@
-"""Measure whether a model keeps documents apart: change one, and look at the next."""
+"""Document isolation: readying a model for it, and measuring whether documents leak."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from transformers import Cache, PreTrainedModel
 
-from ...errors import UserError, first_line
-from ...loading.ranks import tell
-from ..models import evaluating, find_transformer, has_forward, sees_ahead
-from .flash import supply_document_ends
+from ..errors import UserError, first_line
+from ..loading.batches import flash_guards
+from ..loading.ranks import tell
+from .models import evaluating, find_transformer, has_forward, sees_ahead
 
 # A kernel may refuse the narrow rows, or take documents in one row only.
 _WIDTHS = (15, 128)
@@ -230,3 +231,41 @@ def _name(network: nn.Module) -> str:
     outer = type(_unwrapped(network)).__name__
     inner = find_transformer(network)
     return outer if inner in (None, _unwrapped(network)) else f"{type(inner).__name__} in {outer}"
+
+
+def uses_flash(transformer: Any) -> bool:
+    return "flash" in (transformer.config._attn_implementation or "")
+
+
+def supply_document_ends(model: nn.Module) -> None:
+    """Hook each part that uses FlashAttention. Inner ones too: PEFT skips the outer one's hooks."""
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and uses_flash(part):
+            flash_guards.add(part)
+            is_hooked = _with_document_ends in part._forward_pre_hooks.values()
+            parameters = inspect.signature(part.forward).parameters.values()
+            if not is_hooked and any(p.kind is p.VAR_KEYWORD for p in parameters):
+                part.register_forward_pre_hook(_with_document_ends, with_kwargs=True)
+
+
+def _with_document_ends(
+    transformer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    positions = kwargs.get("position_ids")
+    if positions is None or positions.ndim != 2 or not uses_flash(transformer):
+        return None
+    if any(kwargs.get(name) is not None for name in ("attention_mask", "cu_seq_lens_q")):
+        return None
+    # Generation is left alone. Its cache goes by several names.
+    if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
+        return None
+    inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    rows = next((len(given) for given in inputs if isinstance(given, Tensor)), len(positions))
+    is_first = positions.expand(rows, -1) == 0
+    is_first[:, 0] = True
+    starts = is_first.flatten().nonzero()[:, 0]
+    ends = torch.nn.functional.pad(starts, (0, 1), value=is_first.numel()).int()
+    # An upper bound will do, and one that never changes spares a compiled model new graphs.
+    longest = positions.shape[1]
+    lengths = {"max_length_q": longest, "max_length_k": longest}
+    return args, kwargs | lengths | {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends}

@@ -1,1 +1,0 @@
-"""Finding test text in the training tokens."""
