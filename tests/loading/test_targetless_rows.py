@@ -40,7 +40,7 @@ def test_they_are_left_out_and_counted(tmp_path):
         options |= {"chunking": chunking, "batch_format": batch_format}
         kept = TextFilesDM(write_jsonl(tmp_path / "a.jsonl", texts), **options).train_dataset
         assert all(has_target for _, has_target in rows_of(kept))
-        lacking = kept.rows.count - len(kept)
+        lacking = kept.by_source[""].rows.count - len(kept)
         assert (f"; {lacking} row" in kept.summary()) == bool(lacking)
 
     check()
