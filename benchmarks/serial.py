@@ -29,7 +29,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lm_datamodules.sources import files
-from lm_datamodules.sources.formats import TextOptions
+from lm_datamodules.sources.text_file import TextOptions
+from lm_datamodules.storage import locate
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.tokenization.base import Encoded
 from lm_datamodules.tokens import Recipe, local_pool, prepare_store
@@ -75,7 +76,10 @@ def prepare(paths: list[Path], tokenizer: Tokenizer, cores: int) -> Seconds:
         run(thread)
         spent.append((thread.name.startswith("decompress"), time.thread_time()))
 
-    recipe = Recipe(files.FileSource(paths, TextOptions()), tokenizer, eos=tokenizer.eos_id)
+    source = files.FileSource([*map(locate, paths)], TextOptions())
+    recipe = Recipe(source, tokenizer, eos=tokenizer.eos_id)
+        files.FileSource([*map(locate, paths)], TextOptions()), tokenizer, eos=tokenizer.eos_id
+    )
     with (
         tempfile.TemporaryDirectory() as cache,
         patch.dict(os.environ, {CORES_VARIABLE: str(cores)}),

@@ -16,11 +16,9 @@ from platformdirs import user_cache_path
 
 from .errors import UserError
 from .reporting import log
-from .storage import Location, locate
+from .storage import CACHE_TAG, Location, locate
 
 # Marks a folder as a cache, by the Cache Directory Tagging convention: backups can skip it, and a
-# cache inside a folder of text is not taken for text.
-CACHE_TAG = "CACHEDIR.TAG"
 # The field of a JSON file that is a digest of the rest. Earlier releases wrote none.
 _SEAL = "digest"
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from ..sources.formats.columns import respelled
+from ..sources.columns import respelled
 from ..sources.turns import LABELS, SETTINGS, TURNS, is_turns, label_fault
 from ..tokens.labelled import BadRecord
 from .preferences import preference_fault

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from ..cache import CACHE_TAG, cache_root, lock_for
+from ..cache import cache_root, lock_for
 from ..errors import UserError
 from ..reporting import format_bytes, printable
 from ..sources.contents import forget
-from ..storage import locate
+from ..storage import CACHE_TAG, locate
 from ..tokens.checks import note_of
 from ..tokens.manifest import MANIFEST, Manifest
 from . import PROGRAM

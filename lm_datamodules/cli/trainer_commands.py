@@ -20,7 +20,7 @@ from ..lightning_internals import checkpoint_being_loaded, wraps_weights
 from ..loading.ranks import in_process_group
 from ..model.checkpoints import read_checkpoint
 from ..reporting import counted, log
-from ..storage.urls import public_options, without_secrets
+from ..storage import public_options, without_secrets
 from . import PROGRAM
 from .run_config import ConfigCLI, config_mistakes, follow_model, migrate_mixture, require
 

@@ -11,8 +11,7 @@ from ..cache import cache_root, read_json
 from ..errors import UserError
 from ..loading import cached_array as plans
 from ..reporting import counted, printable, progress_bar
-from ..storage import Location, locate
-from ..storage.urls import is_url
+from ..storage import Location, is_url, locate
 from ..tokens.checks import FILES_AT_ONCE, Check
 from ..tokens.export.manifest import folder_at
 from ..tokens.manifest import MANIFEST

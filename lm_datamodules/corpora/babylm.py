@@ -5,16 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from ..datamodule import LMDataModule
 from ..errors import UserError
 from ..sources.base import Source
 from ..sources.files import FileSource
-from ..sources.formats import TextOptions
 from ..sources.hub import HubSource, Repository
 from ..sources.paths import PathsLike, find_files
+from ..sources.text_file import TextOptions
+from ..storage import Location, locate
 from ..tokens import TokenStore
 from ..tokens.corpus import Corpus
 from ..tokens.tokenized import TokenizedCorpus
@@ -71,8 +71,13 @@ class _BabyLM(Corpus):
             if found is None:
                 named = (self.revision, "repo") if split == "train" else (None, f"{split}_repo")
                 repository = Repository(repo, job.cache, *named)
-                files = {Path(file.name): file for file in repository.files()}
-                chosen = [files[path] for path in self._chosen(sorted(files), split, repo)]
+                files = {locate(file.name): file for file in repository.files()}
+                chosen = [
+                    files[path]
+                    for path in self._chosen(
+                        sorted(files, key=lambda file: file.parts), split, repo
+                    )
+                ]
                 sources[split] = HubSource(repository, chosen, TextOptions(), repo)
             elif paths := self._chosen(found, split, self.path):
                 sources[split] = FileSource(paths, TextOptions())
@@ -80,7 +85,7 @@ class _BabyLM(Corpus):
                     self._is_several_texts = len(paths) > 1 and job.settings.edition > 1
         return sources
 
-    def _chosen(self, paths: list[Path], split: str, place: object) -> list[Path]:
+    def _chosen(self, paths: list[Location], split: str, place: object) -> list[Location]:
         paths = [path for path in paths if _split_of(path) == split]
         wanted = [self.use_only] if isinstance(self.use_only, str) else self.use_only or [""]
         # A folder may have only training files. Then, and only then, some text is held out.
@@ -107,7 +112,7 @@ class _BabyLM(Corpus):
         return split_by == "position" if split_by else not self._is_several_texts
 
 
-def _split_of(path: Path) -> str | None:
+def _split_of(path: Location) -> str | None:
     for split, ending in _ENDINGS.items():
         if re.search(rf"\.{ending}(\.txt)?$", path.name, re.IGNORECASE):
             return split

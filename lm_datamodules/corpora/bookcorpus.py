@@ -5,7 +5,7 @@ from itertools import islice
 from typing import ClassVar
 
 from ..sources.base import Source
-from ..sources.regrouped import Regrouped
+from ..sources.derived import Regrouped
 from ..tokens.tokenized import TokenizedCorpus
 from .hub import HubCorpus, HubDataModule
 

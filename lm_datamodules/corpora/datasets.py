@@ -9,9 +9,8 @@ from typing import Any
 
 from ..errors import UserError, first_line
 from ..sources.base import Source
-from ..sources.hf_datasets import source_of
 from ..sources.hub import Repository
-from ..sources.iterables import IterableSource
+from ..sources.objects import IterableSource, source_of
 from ..split_names import match_splits
 from ..tokens.corpus import Corpus
 from ..tokens.tokenized import TokenizedCorpus

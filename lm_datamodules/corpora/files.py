@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import islice
 
 from ..errors import UserError
 from ..reporting import counted, printable
 from ..sources.base import Source
-from ..sources.file_checks import check_separator, doubts_about
-from ..sources.files import FileSource
-from ..sources.formats import TextFile, TextOptions, holds_rows, is_packed_text, is_text_file
-from ..sources.formats.archive import zip_names
-from ..sources.formats.compression import suffixes_of
-from ..sources.formats.kinds import ARCHIVES, PLAIN, kind_of
+from ..sources.files import FileSource, check_separator
+from ..sources.formats import (
+    ARCHIVES,
+    PLAIN,
+    holds_rows,
+    is_packed_text,
+    is_text_file,
+    kind_of,
+    zip_names,
+)
 from ..sources.paths import PathsLike, entries_of, find_each, names_within
-from ..sources.remote import FilePath
+from ..sources.text_file import TextFile, TextOptions, suffixes_of
 from ..split_names import SPLITS, beside_its_word, splits_of
+from ..storage import Location
 from ..tokens.corpus import Corpus
 from ..tokens.tokenized import TokenizedCorpus
 
@@ -35,9 +39,9 @@ class TextFiles(Corpus):
         return self.options.text_column
 
     def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
-        left_out: set[FilePath] = set()
+        left_out: set[Location] = set()
 
-        def is_wanted(file: FilePath) -> bool:
+        def is_wanted(file: Location) -> bool:
             if not (is_data := is_text_file(file)):
                 left_out.add(file)
             return is_data
@@ -47,20 +51,17 @@ class TextFiles(Corpus):
         self._files = files_by_split(job, self.path, held_out, self.argument, is_wanted)
         self._check_files(left_out.difference(*self._files.values()), job.say)
         sources = {
-            split: FileSource(paths, self.options, self.quoting, job.cache)
+            split: FileSource(paths, self.options, self.quoting)
             for split, paths in self._files.items()
         }
         files = [file for source in sources.values() for file in source.files]
-        # This also refuses a binary file before any work is done.
-        for doubt in islice(doubts_about(files, job.cache), 5):
-            job.say(doubt)
-        check_separator(files, job.cache)
+        check_separator(files)
         train = sources["train"].files if "train" in sources else []
         self._is_plain = not all(map(holds_rows, train))
         self._is_several_texts = self._is_plain and job.settings.edition > 1 and _are_several(train)
         return {**sources}
 
-    def _check_files(self, left_out: set[FilePath], say: Callable[[str], None]) -> None:
+    def _check_files(self, left_out: set[Location], say: Callable[[str], None]) -> None:
         """Nothing is left out, and nothing unlike the rest is read, without a word."""
         for file in left_out:
             if file.name == "dataset_dict.json" and self.val_path is self.test_path is None:
@@ -75,9 +76,9 @@ class TextFiles(Corpus):
                 f"{names}. To read one, name it in the list of paths."
             )
         for split, files in self._files.items():
-            kinds: dict[str, list[FilePath]] = {}
+            kinds: dict[str, list[Location]] = {}
             for file in files:
-                kinds.setdefault(suffixes_of(file).format, []).append(file)
+                kinds.setdefault(suffixes_of(file.name).format, []).append(file)
             if len(kinds) > 1:
                 names = "; ".join(map(_first_names, sorted(kinds.values(), key=len)[:5]))
                 say(f"{split}: reads files of {len(kinds)} kinds ({names}).")
@@ -91,13 +92,15 @@ def files_by_split(
     path: PathsLike,
     held_out: Mapping[str, PathsLike],
     argument: str,
-    wanted: Callable[[FilePath], bool],
-) -> dict[str, list[FilePath]]:
+    wanted: Callable[[Location], bool],
+) -> dict[str, list[Location]]:
     """The files of each split. Those in `held_out` replace any that `path` has of their split."""
 
-    def find(paths: PathsLike, argument: str) -> dict[FilePath, str]:
-        groups = find_each(paths, argument, wanted, is_packed_text, job.settings.storage_options)
-        found: dict[FilePath, str] = {}
+    def find(paths: PathsLike, argument: str) -> dict[Location, str]:
+        groups = find_each(
+            paths, argument, wanted, is_packed_text, options=job.settings.storage_options
+        )
+        found: dict[Location, str] = {}
         for entry, files in zip(entries_of(paths), groups, strict=True):
             names = names_within(entry, files) if job.settings.edition > 1 else [""] * len(files)
             found |= zip(files, _splits_by_name(files, names), strict=True)
@@ -121,7 +124,7 @@ def files_by_split(
     return splits
 
 
-def _splits_by_name(files: list[FilePath], names: list[str]) -> list[str]:
+def _splits_by_name(files: list[Location], names: list[str]) -> list[str]:
     """Of the files of one folder or glob. If all are of one split, they are what was asked for."""
     splits = splits_of(names)
     if None in splits and any(splits):
@@ -129,7 +132,7 @@ def _splits_by_name(files: list[FilePath], names: list[str]) -> list[str]:
         pairs = zip(names, splits, strict=True)
         patterns = {(), *(beside_its_word(name) for name, s in pairs if s in (None, "train"))}
         for index in (index for index, split in enumerate(splits) if split):
-            if suffixes_of(file := files[index]).format in PLAIN:
+            if suffixes_of((file := files[index]).name).format in PLAIN:
                 is_meant = beside_its_word(names[index]) in patterns
             else:
                 is_meant = is_text_file(file) or is_packed_text(file)
@@ -142,6 +145,6 @@ def _are_several(files: list[TextFile]) -> bool:
     return len(files) > 1 or (kind_of(files[0]) in ARCHIVES and len(zip_names(files[0])) != 1)
 
 
-def _first_names(files: list[FilePath]) -> str:
+def _first_names(files: list[Location]) -> str:
     names = printable(", ".join(file.name for file in files[:3]))
     return names if len(files) <= 3 else f"{names} and {len(files) - 3:,} more"

@@ -19,7 +19,6 @@ from ..reporting import counted
 from ..sources.formats import has_rows
 from ..sources.paths import is_paths
 from ..sources.prompt_records import PromptRecords
-from ..sources.remote import path_or_url
 from ..split_names import match_splits
 from ..tokens import Recipe, TokenStore, prepare_store
 from ..tokens.corpus import Corpus
@@ -144,8 +143,6 @@ class _Prompts(LabelledCorpus):
                 transform = NotingInput(transform, self.columns[0])
             reading = self.columns, self.encoding, self.quoting, transform
             records = PromptRecords(data, argument, *reading, job.settings.storage_options, label)
-            for doubt in records.doubts():
-                job.say(doubt)
             with job._reading():
                 origins[split] = spool = Spool.of(records, job.cache)
             records.report(len(spool.span), spool.store.skipped, job.say)
@@ -164,7 +161,7 @@ class _Prompts(LabelledCorpus):
         held_out = {split: data for split, data in self.held_out.items() if is_files(data)}
         found = files_by_split(job, self.data, held_out, "data", has_rows)
         return {
-            split: ("data", [*map(path_or_url, files)])
+            split: ("data", files)
             for split, files in found.items()
             if len(found) > 1 and self.held_out.get(split) is None
         }

@@ -8,9 +8,11 @@ from typing import Any
 
 from ..errors import UserError
 from ..sources.base import Source
-from ..sources.formats import TextOptions, is_packed_text, is_text_file
-from ..sources.lists import ListSource
+from ..sources.formats import is_packed_text, is_text_file
+from ..sources.objects import ListSource
 from ..sources.paths import is_paths
+from ..sources.text_file import TextOptions
+from ..storage import locate
 from ..tokens.tokenized import TokenizedCorpus
 from .datasets import HuggingFace, is_saved_dataset
 from .files import TextFiles
@@ -96,7 +98,7 @@ def _is_repository(data: Any, is_chosen: bool = False) -> bool:
         return is_chosen or is_saved_dataset(path) or _has_card(path)
     if not (isinstance(data, str) and _HUB_NAME.fullmatch(data)):
         return False
-    is_file_name = is_text_file(path) or is_packed_text(path)
+    is_file_name = is_text_file(locate(path)) or is_packed_text(locate(path))
     return not (os.path.exists(path.parts[0]) or is_file_name) or (is_chosen and not path.exists())
 
 

@@ -12,8 +12,9 @@ from ..errors import UserError, first_line
 from ..loading.chunking import Packed, Sliding
 from ..sources.base import Source
 from ..sources.files import FileSource
-from ..sources.formats import TextOptions, is_text_file
+from ..sources.formats import is_text_file
 from ..sources.paths import PathsLike, find_files
+from ..sources.text_file import TextOptions
 from ..tokens.corpus import Corpus
 from ..tokens.tokenized import TokenizedCorpus
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..datamodule import LMDataModule
-from ..sources.formats import TextOptions
 from ..sources.paths import PathsLike
+from ..sources.text_file import TextOptions
 from ..tokens.corpus import Corpus
 from .files import TextFiles
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from ..errors import check_choice
 from ..sources.base import Source
-from ..sources.regrouped import Regrouped
+from ..sources.derived import Regrouped
 from ..tokens.tokenized import TokenizedCorpus
 from .hub import HubCorpus, HubDataModule
 

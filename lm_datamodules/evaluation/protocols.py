@@ -16,7 +16,7 @@ from ..errors import UserError, whole_number
 from ..loading.ranks import tell
 from ..reporting import counted
 from ..sources.base import Source
-from ..sources.joined import Joined
+from ..sources.derived import Joined
 from ..tokenization import Tokenizer, load_tokenizer
 from ..tokenization.loading import snapshot
 from ..tokenization.python_tokenizer import PythonTokenizer

@@ -11,15 +11,14 @@ import numpy as np
 
 from ..cache import digest_of
 from ..errors import UserError
-from ..reporting import log
 from ..sources.base import Source
-from ..sources.file_checks import doubts_about
+from ..sources.columns import find_column
 from ..sources.files import FileSource
-from ..sources.formats import TextOptions, is_packed_text, is_text_file
-from ..sources.formats.columns import find_column
+from ..sources.formats import is_packed_text, is_text_file
 from ..sources.hub import HubSource
-from ..sources.iterables import IterableSource
-from ..sources.paths import PathsLike, find_anywhere
+from ..sources.objects import IterableSource
+from ..sources.paths import PathsLike, find_files
+from ..sources.text_file import TextOptions
 from ..tokenization import Tokenizer
 from ..tokenization.located import encode_located, spelling_table
 from ..tokenization.sizes import byte_ends, is_special, spelled_sizes
@@ -63,10 +62,8 @@ def open_text(text: Text, cache: Path) -> Opened:
 
 
 def open_files(path: PathsLike, column: str, quoting: bool | None, cache: Path) -> Opened:
-    paths = find_anywhere(path, "path", is_text_file, is_packed_text)
-    source = FileSource(paths, TextOptions(column), quoting, cache)
-    for doubt in islice(doubts_about(source.files, cache), 5):
-        log.info("The slice %s", doubt)
+    paths = find_files(path, "path", is_text_file, is_packed_text)
+    source = FileSource(paths, TextOptions(column), quoting)
     return source, Origin(source.label)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import UserError
-from ..storage.urls import is_url, public_options, without_secrets
+from ..storage import is_url, public_options, without_secrets
 from .chunking import Chunking
 from .stages import Stage
 

@@ -13,7 +13,7 @@ from transformers.utils.hub import cached_file
 from ..cache import cache_root
 from ..errors import UserError, first_line
 from ..loading.ranks import tell
-from ..sources.asking import once_per_job, patiently
+from ..sources.hub import once_per_job, patiently
 from ..tokenization import Tokenizer
 from ..tokenization.adapters import adapter_base
 from ..tokens import load_shared_tokenizer

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from ..errors import UserError
+from ..storage import Location
 
 Text = TypeVar("Text", bound=str | None)
 
@@ -151,3 +152,20 @@ def in_blocks(rows: Iterable[Text]) -> Iterator[list[Text]]:
             block, size = [], 0
     if block:
         yield block
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedText(LongText):
+    path: Location
+
+
+def naming_long_texts(blocks: Iterable[Block], path: Location) -> Iterator[Block]:
+    for block in blocks:
+        if isinstance(block, LongText):
+            yield NamedText(block.chunks, block.opens, block.closes, path=path)
+        elif max(map(len, filter(None, block)), default=0) <= BLOCK_BYTES:
+            yield block
+        else:
+            for row in block:
+                is_long = row and len(row) > BLOCK_BYTES and not row.isspace()
+                yield NamedText([row].__iter__, path=path) if row and is_long else [row]

@@ -17,8 +17,8 @@ import xxhash
 from ..cache import build_lock, digest_of, read_json, write_json
 from ..errors import UserError
 from ..reporting import progress_bar
-from ..storage import locate
-from .base import BLOCK_BYTES
+from ..storage import Location, locate
+from .base import BLOCK_BYTES, LongText, Source
 
 # A file is hashed in spans of this size, so that many workers can share it. Notes rest on it.
 _SPAN_BYTES = 64 * 2**20
@@ -27,8 +27,8 @@ _SPAN_BYTES = 64 * 2**20
 class Stamp(list[str | int]):
     """A local file's path, size and times, in an identity. `reading` is what its name says."""
 
-    def __init__(self, path: Path, reading: object) -> None:
-        super().__init__(locate(path).identity())
+    def __init__(self, path: Location, reading: object) -> None:
+        super().__init__(path.identity())
         self.path, self.size, self.reading = str(path), int(self[1]), reading
 
     def is_current(self) -> bool:
@@ -185,3 +185,28 @@ def _hash(spans: Iterable[_Span]) -> dict[_Span, str]:
                 hasher.update(file.read(min(BLOCK_BYTES, span.stop - at)))
         found[span] = hasher.hexdigest()
     return found
+
+
+def alphabet_of(sources: list[Source], cache: Path) -> str:
+    """Every character in `sources`, sorted. It is cached, so that a warm start reads no text."""
+    identities = [source.identity() for source in sources]
+    if None in identities:
+        return _scan(sources)
+    contents, folder = Contents(identities, cache), cache / "alphabets"
+    if (known := read_json(path := folder / f"{contents.key}.json")) is None:
+        if key := contents.find(lambda key: read_json(folder / f"{key}.json") is not None):
+            return str(read_json(folder / f"{key}.json")["characters"])
+        with build_lock(path):
+            known = {"format": 1, "characters": _scan(sources)}
+            write_json(path, known)
+    contents.note()
+    return str(known["characters"])
+
+
+def _scan(sources: Iterable[Source]) -> str:
+    seen: set[str] = set()
+    for part in (part for source in sources for part in source.parts()):
+        for block in part.read():
+            for text in block.chunks() if isinstance(block, LongText) else block:
+                seen.update(text or "")
+    return "".join(sorted(seen))

@@ -3,17 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from pathlib import Path
+from itertools import chain, takewhile
+from pathlib import PurePosixPath
 
+from ..storage import Location
 from .base import BLOCK_BYTES, Block, CutPoints, Part, PartOfParts, Records, Source
 from .contents import Stamp
-from .file_checks import is_read_anew
-from .formats import TextFile, TextOptions, format_of, read_file
-from .formats.compression import suffixes_of
-from .formats.kinds import kind_of
-from .paths import file_identity
-from .remote import FilePath
+from .formats import files_in, format_of, has_rows, kind_of, read_file
+from .text_file import TextFile, TextOptions, suffixes_of
 
 # A task, and so a shard, holds about this much text; more, where that would make too many.
 TASK_BYTES = 32 * 2**20
@@ -23,11 +20,9 @@ _RATIOS = {".gz": 2.6, ".zst": 2.8, ".parquet": 1.7, ".zip": 2.6, ".bz2": 3.5, "
 
 @dataclass
 class FileSource(Source):
-    paths: Sequence[FilePath]
+    paths: Sequence[Location]
     options: TextOptions
     quoting: bool | None = None
-    # Where to keep what a pass over a CSV file found.
-    cache: Path | None = None
 
     def __post_init__(self) -> None:
         # `commonpath` would take a slash out of a URL.
@@ -43,23 +38,24 @@ class FileSource(Source):
     def identity(self) -> object:
         # An object is known by its version alone: hashing it would mean downloading it.
         stamps = [
-            Stamp(path, suffixes_of(path)) if isinstance(path, Path) else file_identity(path)
+            path.identity() if path.is_remote else Stamp(path, suffixes_of(path.name))
             for path in self.paths
         ]
         identity: dict[str, object] = {"files": stamps, **self.options.key}
-        if any(is_read_anew(file, self.cache) for file in self.files):
+        if any(map(_has_reader_in_key, self.files)):
             identity |= {"reader": 2, "quoting": self.quoting}
         return identity
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         """Small files share a task, and a large one is divided where its format allows."""
-        sizes = [estimate_text_bytes(path, path.stat().st_size) for path in self.paths]
+        sizes = [estimate_text_bytes(path.name, path.size()) for path in self.paths]
         target = max(TASK_BYTES, sum(sizes) // MAX_TASKS)
         tasks: list[list[Part]] = []
         room = 0
         for file, size in zip(self.files, sizes, strict=True):
             wanted = round(size / target)
-            divisions = format_of(file).divide(file, wanted, cut_points) if wanted > 1 else []
+            divide = format_of(file).divide
+            divisions = divide(file, wanted, cut_points) if divide and wanted > 1 else []
             for start, stop in zip([0, *divisions], [*divisions, None], strict=True):
                 part = _FilePart(file, start, stop, size // (len(divisions) + 1))
                 if divisions or part.text_bytes >= room:
@@ -70,9 +66,45 @@ class FileSource(Source):
         return [_Task(task) for task in tasks]
 
 
-def estimate_text_bytes(path: FilePath, file_bytes: int) -> int:
+def _has_reader_in_key(file: TextFile) -> bool:
+    """Stored keys have two more entries for archives, rare extensions and unquoted CSV."""
+    kind = kind_of(file)
+    return (kind == ".csv" and file.quoting is False) if has_rows(file.path) else kind != ".txt"
+
+
+def check_separator(files: Sequence[TextFile]) -> None:
+    """Reads only as far as the first separator. A file may lack it, as long as another has it."""
+    if (separator := files[0].options.separator) is None:
+        return
+    mark = separator.replace("\r\n", "\n").replace("\r", "\n")
+    lacking = None
+    for file in chain.from_iterable(map(files_in, files)):
+        if kind_of(file) == ".txt":
+            if _holds(file, mark):
+                return
+            lacking = lacking or file
+    if lacking:
+        hint = " In YAML, write \"\\n\" in double quotes; in a shell, $'\\n'." * ("\\" in mark)
+        raise lacking.error(
+            None,
+            f"separator={separator!r} never occurs, here or in any other file. Pass the exact "
+            f"text between documents, or leave separator= out to make each file one.{hint}",
+        )
+
+
+def _holds(file: TextFile, mark: str) -> bool:
+    overlap = ""
+    for text in file.text_blocks():
+        if mark in overlap + text:
+            return True
+        overlap = (overlap + text)[-len(mark) :]
+    # A closing separator may lack the file's final newline.
+    return mark != "\n" and mark in overlap + "\n" * (not overlap.endswith("\n"))
+
+
+def estimate_text_bytes(name: str, file_bytes: int) -> int:
     """Typical ratios for prose. They size the tasks, so changing them changes the shards."""
-    return int(file_bytes * _RATIOS.get(path.suffix.lower(), 1))
+    return int(file_bytes * _RATIOS.get(PurePosixPath(name).suffix.lower(), 1))
 
 
 def bytes_behind(parts: Iterable[Part], sizes: Mapping[str, int]) -> dict[str, int]:

@@ -1,27 +1,155 @@
-"""A dataset repository on the Hugging Face Hub, or a local copy of one, as a source."""
+"""A dataset repository on the Hugging Face Hub, or a local copy of one, as a source.
 
+The Hub is asked once for all the ranks of a job, and again after a rate limit.
+"""
+
+import json
 import os
 import re
+import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ..cache import digest_of, make_cache_folder, read_json, write_json
+from ..cache import digest_of, lock_for, make_cache_folder, read_json, write_json
 from ..errors import MissingFileError, UserError, first_line
 from ..reporting import log, printable
-from .asking import PATIENCE, once_per_job, patiently
+from ..storage import Location, locate
 from .base import Block, CutPoints, Part, Records, Source
-from .builders import is_plain_files
 from .files import estimate_text_bytes
-from .formats import TextFile, TextOptions, format_of, read_file
-from .hf_datasets import streamed
-from .iterables import Columns
-from .paths import file_identity, find_files
+from .formats import format_of, format_suffix, read_file
+from .objects import Columns, streamed
+from .paths import find_files
+from .text_file import TextFile, TextOptions
 
 T = TypeVar("T")
+
+# In seconds. The Hub counts requests in windows of five minutes, so this outlasts two.
+PATIENCE = 660.0
+# The ranks of a job start within about a minute of each other.
+_JOB_START = time.time() - 60
+# A process group's store refuses a value of over 8 MiB.
+_VALUE_BYTES = 2**22
+
+
+def patiently(ask: Callable[[], T], patience: float = PATIENCE) -> T:
+    """Call `ask`, and while the Hub answers 429, again for up to `patience` seconds of waiting."""
+    backoff = 0.5
+    while True:
+        try:
+            return ask()
+        except Exception as error:
+            if (told := _told_to_wait(error)) is None or (wait := max(told, backoff)) > patience:
+                raise
+        log.warning("The Hub's rate limit is reached. Trying again in %g s.", wait)
+        time.sleep(wait)
+        patience, backoff = patience - wait, min(2 * backoff, 60)
+
+
+def _told_to_wait(error: BaseException | None) -> float | None:
+    """The seconds that a 429 behind `error` asks for, or None if there was no 429."""
+    from huggingface_hub.utils._http import parse_ratelimit_headers
+
+    while error is not None:
+        response: Any = getattr(error, "response", None)
+        if getattr(response, "status_code", None) == 429:
+            if (limit := parse_ratelimit_headers(response.headers)) and not limit.remaining:
+                return limit.reset_in_seconds + 1
+            after = response.headers.get("Retry-After", "")
+            return int(after) if after.isdecimal() else 0
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def has_other_ranks() -> bool:
+    sizes = (os.environ.get(name, "") for name in ("WORLD_SIZE", "SLURM_NTASKS"))
+    return _group_store() is not None or any(size.isdecimal() and int(size) > 1 for size in sizes)
+
+
+def once_per_job(question: object, ask: Callable[[], Any], cache: Path) -> Any:
+    """The JSON that `ask` gives on whichever rank needs it first. No other rank has to call."""
+    key = digest_of(["answer", question])
+    if (store := _group_store()) is not None:
+        return _through_group(store, f"lm-datamodules/{key}", ask)
+    if has_other_ranks():
+        return _through_cache(cache / "listings" / f"{key}.json", ask)
+    return ask()
+
+
+def _group_store() -> Any:
+    # Without torch there is no group, and importing it takes seconds.
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        return None
+    return dist.distributed_c10d._get_default_store() if dist.get_world_size() > 1 else None
+
+
+def _through_group(store: Any, key: str, ask: Callable[[], Any]) -> Any:
+    def publish(outcome: object) -> None:
+        content = json.dumps(outcome).encode()
+        starts = range(0, len(content), _VALUE_BYTES)
+        for number, start in enumerate(starts):
+            store.set(f"{key}/{number}", content[start : start + _VALUE_BYTES])
+        store.set(f"{key}/count", str(len(starts)))
+
+    if store.add(key, 1) == 1:
+        try:
+            answer = ask()
+        except BaseException as error:
+            publish({"error": str(error) if isinstance(error, UserError) else first_line(error)})
+            raise
+        publish({"answer": answer})
+    # Polled, since a rate limit can outlast the store's own timeout.
+    while not store.check([f"{key}/count"]):
+        time.sleep(0.1)
+    count = int(store.get(f"{key}/count"))
+    outcome = json.loads(b"".join(store.get(f"{key}/{number}") for number in range(count)))
+    if "error" in outcome:
+        raise UserError(outcome["error"])
+    return outcome["answer"]
+
+
+def _through_cache(path: Path, ask: Callable[[], Any]) -> Any:
+    """For ranks with no process group yet. With a read-only cache, each has to ask."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            make_cache_folder(path.parent)
+            held.enter_context(lock_for(path))
+        if (known := read_json(path)) is None or known["time"] < _JOB_START:
+            known = {"format": 1, "answer": ask(), "time": time.time()}
+            with suppress(OSError):
+                write_json(path, known)
+    return known["answer"]
+
+
+_SUFFIXES = {
+    "Arrow": (".arrow",),
+    "Csv": (".csv", ".tsv"),
+    "Json": (".json", ".jsonl", ".ndjson"),
+    "Parquet": (".parquet", ".pq"),
+    "Text": (".txt",),
+}
+# These choose the files. Every other setting may change what a row is.
+_ABOUT_FILES = ("name", "version", "description", "data_dir", "data_files")
+
+
+def is_plain_files(builder: Any) -> bool:
+    config = builder.config
+    kind = type(config).__name__.removesuffix("Config")
+    suffixes = {format_suffix(url) for urls in config.data_files.values() for url in urls}
+    if not suffixes <= set(_SUFFIXES.get(kind, ())):
+        return False
+    usual = type(config)(**{"sep": "\t"} if suffixes == {".tsv"} else {})
+    return all(
+        getattr(config, field.name) == getattr(usual, field.name)
+        for field in fields(config)
+        if field.name not in _ABOUT_FILES
+    )
+
 
 _LISTING_FORMAT = 1
 _COMMITS_REMEMBERED = 100
@@ -90,19 +218,20 @@ class Repository:
         """One file, with no listing of the rest."""
         return self._listing(f"file {name}", lambda: {name: [name]})[name][0]
 
-    def fetch(self, name: str) -> Path:
+    def fetch(self, name: str) -> Location:
         if self._folder:
-            return self._folder / name
+            return locate(self._folder / name)
         from huggingface_hub import hf_hub_download
 
         download = partial(hf_hub_download, repo_type="dataset", revision=self.commit)
-        return Path(self._ask(lambda: download(self.repo, name)))
+        return locate(self._ask(lambda: download(self.repo, name)))
 
     @cached_property
     def commit(self) -> str:
         """What `revision` points to now or, if the Hub does not answer, pointed to last."""
         if self._folder:
-            return digest_of([file_identity(self._folder / name) for name in self._list_all()])
+            files = (locate(self._folder / name) for name in self._list_all())
+            return digest_of([file.identity() for file in files])
         if re.fullmatch("[0-9a-f]{40}", self.revision or ""):
             return str(self.revision)
         seen = self._commits_seen()
@@ -153,9 +282,11 @@ class Repository:
 
     def _known(self, what: str, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A fact about this commit or, if it cannot be had, the last commit that it is known of."""
-        if (known := self._kept(self.commit, what)) is None:
+        if (known := read_json(self._record(self.commit, what))) is None:
             seen = [] if self._is_settled else self._commits_seen()
-            older = next(((c, kept) for c in seen if (kept := self._kept(c, what))), None)
+            older = next(
+                ((c, kept) for c in seen if (kept := read_json(self._record(c, what)))), None
+            )
             ask = partial(self._ask, find, _BRIEF_PATIENCE if older else PATIENCE)
             question = [self.repo, self.commit, what]
             try:
@@ -168,12 +299,6 @@ class Repository:
                 self._tell_of_older(self.commit, error)
         self._is_settled = True
         return known
-
-    def _kept(self, commit: str, what: str) -> dict[str, Any] | None:
-        known: dict[str, Any] | None = read_json(self._record(commit, what))
-        # Version 0.1 listed the files of a copy behind a link without their names.
-        groups = (known or {}).get("files", {}).values()
-        return known if all(name for files in groups for name, *_ in files) else None
 
     def _tell_of_older(self, commit: str, error: UserError) -> None:
         reason = printable(first_line(error.__cause__ or error))
@@ -194,7 +319,7 @@ class Repository:
     def _list_all(self) -> list[str]:
         if self._folder:
             files = find_files(self._folder, "repo", lambda path: True)
-            return [path.relative_to(self._folder).as_posix() for path in files]
+            return [Path(path.address).relative_to(self._folder).as_posix() for path in files]
         from huggingface_hub import HfApi
 
         return HfApi().list_repo_files(self.repo, repo_type="dataset", revision=self.commit)
@@ -229,7 +354,7 @@ class Repository:
     def _describe(self, names: list[str]) -> list[RepoFile]:
         if folder := self._folder:
             return [
-                RepoFile(name, path.stat().st_size, digest_of(file_identity(path)))
+                RepoFile(name, path.stat().st_size, digest_of(locate(path).identity()))
                 for name in names
                 for path in [folder / name]
             ]
@@ -294,7 +419,7 @@ class _HubPart(Part):
     reads_only_files = True
 
     def __post_init__(self) -> None:
-        self.text_bytes = estimate_text_bytes(Path(self.file.name), self.file.size)
+        self.text_bytes = estimate_text_bytes(self.file.name, self.file.size)
         self.download_bytes = 0 if self.repository.is_local else self.file.size
 
     def read(self) -> Iterator[Block]:

@@ -6,19 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from ..storage.urls import is_url, without_secrets
+from ..storage import is_url, locate
 from .base import Block, CutPoints, Part, Place, Records, Source, checked, in_blocks
-from .file_checks import doubts_about, is_delimited
+from .columns import find_column, respelled, wrong_type
 from .files import FileSource
-from .formats import TextFile, TextOptions, delimited, has_rows, is_packed_text
-from .formats.columns import find_column, respelled, wrong_type
-from .formats.kinds import ROW_FORMATS, leaves_of
-from .paths import find_anywhere
-from .remote import StorageOptions
+from .formats import ROW_FORMATS, files_in, format_of, has_rows, is_packed_text, kind_of
+from .paths import StorageOptions, find_files, is_paths
+from .text_file import TextFile, TextOptions
 from .transform import Transform
 from .turns import LABELS, SETTINGS, TURNS, is_turns, label_fault
 
@@ -55,13 +52,13 @@ class PromptRecords(Source, Part):
         self._is_bare = (
             len(self.columns) == 1
             and isinstance(data, list)
-            and _is_paths(data)
+            and is_paths(data)
             and not os.path.exists(data[0])
-            and not (is_url(data[0]) and has_rows(Path(without_secrets(data[0]))))
+            and not (is_url(data[0]) and has_rows(locate(data[0])))
         )
-        if _is_paths(data) and not self._is_bare:
-            found = find_anywhere(
-                data, self.argument, has_rows, is_packed_text, self.storage_options
+        if is_paths(data) and not self._is_bare:
+            found = find_files(
+                data, self.argument, has_rows, is_packed_text, options=self.storage_options
             )
             options = TextOptions(self.columns[0], None, self.encoding)
             self._files = FileSource(found, options, self.quoting)
@@ -70,10 +67,6 @@ class PromptRecords(Source, Part):
                 f"{self.argument}= got a {type(data).__name__}. Pass a list of records, a file or "
                 "a dataset."
             )
-
-    def doubts(self) -> list[str]:
-        files = self._files.files if self._files else []
-        return doubts_about([*filter(is_delimited, files)], None, self.edition)
 
     def identity(self) -> object:
         return self._files and {
@@ -123,7 +116,7 @@ class PromptRecords(Source, Part):
 
     def _rows(self) -> Iterator[tuple[Any, Place]]:
         if self._files:
-            return _in_files(self._files.files, needs_prompt=self.transform is None)
+            return _in_files(self._files.files)
         rows = ({self.columns[0]: prompt} for prompt in self.data) if self._is_bare else self.data
         return (
             (row, partial("{}, record {}".format, self.argument, n)) for n, row in enumerate(rows)
@@ -169,14 +162,12 @@ def texts_in(record: Mapping[str, Any], columns: Sequence[str], place: Place) ->
     return tuple(texts)
 
 
-def _in_files(files: list[TextFile], needs_prompt: bool) -> Records:
-    for file, kind in (leaf for given in files for leaf in leaves_of(given)):
-        if kind not in ROW_FORMATS:
+def _in_files(files: list[TextFile]) -> Records:
+    for file in (leaf for given in files for leaf in files_in(given)):
+        if kind_of(file) not in ROW_FORMATS:
             fix = "Pass JSONL, JSON, CSV, TSV, Parquet or Arrow."
             raise file.error(None, f"this has no columns. {fix}")
-        if needs_prompt and is_delimited(file):
-            delimited.check_header(file)
-        yield from ROW_FORMATS[kind].records(file, 0, None)
+        yield from format_of(file).records(file, 0, None)
 
 
 def _as_dict(row: Any, columns: Sequence[str]) -> Any:
@@ -184,11 +175,6 @@ def _as_dict(row: Any, columns: Sequence[str]) -> Any:
     if isinstance(row, list | tuple):
         return dict(zip(columns, row, strict=False))
     return dict(row) if isinstance(row, Mapping) else row
-
-
-def _is_paths(data: Any) -> bool:
-    members = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-    return len(members) > 0 and all(isinstance(member, str | os.PathLike) for member in members)
 
 
 def _checked(row: Any, place: Place, columns: Sequence[str]) -> Record:

@@ -4,25 +4,27 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .advice import blocks_read, expect_random_reads, expect_reads
-from .ahead import ReadAhead
-from .base import Location, Region
-from .clients import parse
-from .local import LocalFile, off_heap
-from .remote import HubFile, RemoteFile
-from .remote_views import part_of
-from .urls import is_url
+from ..terminal import is_url, without_secrets
+from .clients import parse, public_options
+from .location import CACHE_TAG, LocalFile, Location, Region, is_hidden, off_heap
+from .prefetch import ReadAhead, blocks_read, expect_random_reads, expect_reads
+from .remote import HubFile, RemoteFile, part_of
 
 __all__ = [
+    "CACHE_TAG",
     "Location",
     "ReadAhead",
     "Region",
     "blocks_read",
     "expect_random_reads",
     "expect_reads",
+    "is_hidden",
+    "is_url",
     "locate",
     "off_heap",
     "part_of",
+    "public_options",
+    "without_secrets",
 ]
 
 

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from ..errors import MissingFileError, UserError, first_line
-from ..terminal import split_url, text_without_secrets
-from .runtime import runtime
-from .server import Server, is_passing, status_of
-from .urls import SECRET_NAME
+from ..terminal import split_url, text_without_secrets, without_secrets
+from .server import Server, is_passing, runtime, status_of
 
 T = TypeVar("T")
 
@@ -319,3 +317,17 @@ def _leaves(options: Mapping[str, Any], within: str = "") -> Iterator[tuple[str,
     for name, value in options.items():
         path = f"{within}.{name}"
         yield from _leaves(value, path) if isinstance(value, Mapping) else [(path, value)]
+
+
+# Any header may hold a key. The id of a KMS key is no secret.
+SECRET_NAME = re.compile(r"(?<!kms_)key|secret|token|password|credential|headers", re.IGNORECASE)
+
+
+def public_options(options: Any) -> Any:
+    """What may be saved of `storage_options`: where the data is, but not how to get in."""
+    if isinstance(options, Mapping):
+        kept = {k: public_options(v) for k, v in options.items() if not SECRET_NAME.search(str(k))}
+        return {name: value for name, value in kept.items() if value is not None} or None
+    if isinstance(options, timedelta):
+        return options.total_seconds()
+    return without_secrets(options) if isinstance(options, str) else options

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError, check_choice
 from ..sources.base import CutPoints, Part, Source
-from ..sources.held_out import HashedShare
-from ..sources.iterables import IterableSource
-from ..sources.portable import Portable
-from ..sources.transform import Transformed
+from ..sources.derived import HashedShare
+from ..sources.objects import IterableSource
+from ..sources.transform import Portable, Transformed
 from ..split_names import SPLITS
 from . import Recipe, TokenStore, sample_of
 from .splits import Portion

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from ..sources.base import CutPoints, Part, PartOfParts, Place, Source
-from ..sources.held_out import hash_falls_in, text_to_hash
+from ..sources.derived import hash_falls_in, text_to_hash
 from ..sources.transform import Transform
 from ..tokenization import Tokenizer
 from .shard import BAD

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from ..errors import UserError
 from ..reporting import printable
-from ..sources.base import Block, LongText
-from ..sources.named import NamedText
+from ..sources.base import Block, LongText, NamedText
 from ..tokenization import Tokenizer
 from ..tokenization.base import Resumed
 

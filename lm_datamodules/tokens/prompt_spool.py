@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from ..sources.base import Block, CutPoints, Part, Place, Records, Source, even_divisions, in_blocks
+from ..sources.derived import hash_falls_in, text_to_hash
 from ..sources.files import TASK_BYTES
-from ..sources.held_out import hash_falls_in, text_to_hash
 from ..sources.prompt_records import PromptRecords, Record
 from ..sources.transform import Transform
 from ..tokenization import Tokenizer

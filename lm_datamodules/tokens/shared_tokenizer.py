@@ -4,7 +4,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from ..sources.asking import has_other_ranks, once_per_job, patiently
+from ..sources.hub import has_other_ranks, once_per_job, patiently
 from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
 from ..tokenization.loading import snapshot
 

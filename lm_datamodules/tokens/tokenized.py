@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from ..cache import cache_root
 from ..errors import UserError
-from ..sources.alphabet import alphabet_of
+from ..sources.contents import alphabet_of
 from ..sources.transform import Transform
 from ..tokenization import Tokenizer
 from ..tokenization.characters import CharTokenizer

@@ -8,7 +8,6 @@ import pytest
 from huggingface_hub import constants
 
 from lm_datamodules import HuggingFaceDM, Packed
-from lm_datamodules.sources import asking
 
 from support import quiet_trainer, stream_of, write_jsonl
 from support.processes import run_ranks
@@ -38,7 +37,7 @@ def served(hub, repo, tmp_path, monkeypatch):
         return serve(request)
 
     hub.handler.do_GET = hub.handler.do_HEAD = hub.handler.do_POST = handle
-    monkeypatch.setattr(asking, "time", SimpleNamespace(sleep=state.waits.append, time=time.time))
+    monkeypatch.setattr(hub, "time", SimpleNamespace(sleep=state.waits.append, time=time.time))
     return state
 
 

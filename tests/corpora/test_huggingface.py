@@ -12,7 +12,7 @@ from datasets import Dataset, DatasetDict, IterableDataset, IterableDatasetDict
 import lm_datamodules
 from lm_datamodules import HuggingFaceDM, Packed, TextFilesDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.sources import hf_datasets
+from lm_datamodules.sources import objects
 
 from support import digest, quiet_trainer, sentences, stream_of
 from support.training import Recorder
@@ -120,9 +120,9 @@ def test_folders_of_archives(tmp_path):
 
 @pytest.mark.parametrize("is_large", [False, True])
 def test_views_of_one_table_each_give_their_own_rows(monkeypatch, cache, is_large):
-    monkeypatch.setattr(hf_datasets, "TASK_BYTES", 300)
+    monkeypatch.setattr(objects, "TASK_BYTES", 300)
     if is_large:
-        monkeypatch.setattr(hf_datasets, "_HASHED_BYTES", 0)
+        monkeypatch.setattr(objects, "_HASHED_BYTES", 0)
     dataset_of().save_to_disk("saved", num_shards=2)
     for _ in range(2):
         whole = datasets.load_from_disk("saved")
@@ -144,7 +144,7 @@ def test_views_of_one_table_each_give_their_own_rows(monkeypatch, cache, is_larg
 
 
 def test_other_processes_can_read_the_parts(monkeypatch):
-    monkeypatch.setattr(hf_datasets, "TASK_BYTES", 300)
+    monkeypatch.setattr(objects, "TASK_BYTES", 300)
     dataset = dataset_of().shuffle(seed=0)
     data = HuggingFaceDM(dataset, split=(1, 0), **BYTES)
     with ProcessPoolExecutor(1) as executor:

@@ -12,16 +12,10 @@ from hypothesis import strategies as st
 
 from lm_datamodules import Packed, TextFilesDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.sources import files
-from lm_datamodules.sources.formats import (
-    TextOptions,
-    delimited,
-    json_file,
-    jsonl,
-    plain,
-    text_file,
-)
+from lm_datamodules.sources import files, text_file, text_formats
 from lm_datamodules.sources.prompt_records import texts_in
+from lm_datamodules.sources.text_file import TextOptions
+from lm_datamodules.storage import locate
 
 from support import sentences, stream_of
 
@@ -69,7 +63,7 @@ def write(name, content):
 
 
 def source(name, content, **options):
-    return files.FileSource([write(name, content)], TextOptions(**options))
+    return files.FileSource([locate(write(name, content))], TextOptions(**options))
 
 
 def rows(name, content, **options):
@@ -95,7 +89,7 @@ BINARY = {
 
 
 def read_records(path, columns):
-    (part,) = files.FileSource([path], TextOptions()).parts()
+    (part,) = files.FileSource([locate(path)], TextOptions()).parts()
     return [texts_in(record, columns, place) for record, place in part.records()]
 
 
@@ -170,8 +164,8 @@ def test_null_is_an_empty_row():
 
 def test_a_key_in_another_case_is_parsed_slowly_only_once(monkeypatch):
     monkeypatch.setattr(text_file, "BLOCK_BYTES", 64)
-    calls, slow = [], jsonl._read_slowly
-    monkeypatch.setattr(jsonl, "_read_slowly", lambda *a: calls.append(a) or slow(*a))
+    calls, slow = [], text_formats._read_slowly
+    monkeypatch.setattr(text_formats, "_read_slowly", lambda *a: calls.append(a) or slow(*a))
     content = '{"Text": "a"}\n' * 100 + '{"Text": "a", "text": "b"}'
     assert rows("a.jsonl", content) == ["a"] * 100 + ["b"]
     assert len(calls) == 1
@@ -185,17 +179,17 @@ FAULTS = [
     ("a.csv", "text,,\na, b,\n", "line 2: the header names 1"),
     ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quoted field"),
     ("a.csv", 'text\n"Hello," she said\n', "line 2: a quoted field"),
-    ("a.csv", "\nMy export\nid,text\n1,a\n", "line 2: .* above the header on line 3"),
+    ("a.csv", "\nMy export\nid,text\n1,a\n", "line 2: .* remove a title above it"),
     ("a.csv", "id,body\n1,a\n", 'line 1: no "text" field'),
     ("a.jsonl", '[\n"a"\n]', "line 1: .* extension .json"),
     ("a.csv", "text,text\na,b\n", "line 1: several fields"),
     ("a.csv", b"text\na\ncaf\xe9\n", "line 3: this is not utf-8"),
-    ("a.json", '[\n"a",\n"b"\n', "line 4: not valid JSON"),
-    ("a.json", '[\n"a",\n{"text": oops}]', "line 3: not valid JSON"),
-    ("a.json", '["a"]\n["b"]', "line 2: not valid JSON"),
-    ("a.json", '[\n"\\ud800"]', "line 2: .* surrogate"),
+    ("a.json", '[\n"a",\n"b"\n', "row 2: not valid JSON"),
+    ("a.json", '[\n"a",\n{"text": oops}]', "row 1: not valid JSON"),
+    ("a.json", '["a"]\n["b"]', "row 1: not valid JSON"),
+    ("a.json", '[\n"\\ud800"]', "row 0: .* surrogate"),
     ("a.jsonl", '{"text": "a"}\n{"text": "\\ud800"}', "line 2: .* surrogate"),
-    ("a.json", '[\n{"text": 1}]', 'line 2: "text" is of type int'),
+    ("a.json", '[\n{"text": 1}]', 'row 0: "text" is of type int'),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
     ("a.parquet", as_parquet(pa.table({"text": [1]})), "of type int64"),
     ("a.parquet", BINARY["a.parquet"][:-20], "cut off"),
@@ -222,11 +216,11 @@ def test_a_fault_names_its_file_and_line(name, content, problem):
 )
 def test_a_record_past_the_limit_is_refused(monkeypatch, name, start):
     monkeypatch.setattr(text_file, "BLOCK_BYTES", 100)
-    for module in (delimited, json_file, jsonl, plain):
+    for module in (text_file, text_formats):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1000)
     # The archive is cut off far past the limit, so reading on would give another error.
     content = gzip.compress(start.encode() + LONG.replace(b"\n", b" ") * 20)[:-100]
-    with pytest.raises(UserError, match="line 2: a record is longer"):
+    with pytest.raises(UserError, match="(json.gz|line 2): a record is longer"):
         rows(f"{name}.gz", content, separator="\n")
     assert rows("many.json", json.dumps(sentences(500))) == sentences(500)
 

@@ -8,7 +8,6 @@ import lzma
 import os
 import tarfile
 import zipfile
-from dataclasses import asdict
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,11 +17,8 @@ import pytest
 from lm_datamodules import Packed, PromptDM, TextFilesDM
 from lm_datamodules.errors import MissingFileError, UserError
 from lm_datamodules.reporting import progress_bar
-from lm_datamodules.sources import files
-from lm_datamodules.sources.formats import columns, delimited, parquet
-from lm_datamodules.sources.formats.compression import zstd
-from lm_datamodules.sources.paths import file_identity
-from lm_datamodules.tokens.task import ShardTask
+from lm_datamodules.sources import columns, formats
+from lm_datamodules.sources.text_file import zstd
 
 from support import stream_of
 
@@ -117,11 +113,10 @@ OWT = lzma.compress(as_tar({f"0{n}-ab.txt": text.encode() for n, text in enumera
 PACKED = {
     **dict.fromkeys(["a.jl", "a.jsonlines", "a.jsonl.1"], LINES),
     "a.jsonl.2.gz": gzip.compress(LINES),
-    "wiki_00.bz2": bz2.compress(LINES[:9]) + bz2.compress(LINES[9:]),
+    "wiki_00.jsonl.bz2": bz2.compress(LINES[:9]) + bz2.compress(LINES[9:]),
     "a.jsonl.xz": lzma.compress(LINES),
-    "RC_2020-01.zst": with_long_window(LINES),
-    "subset00-1_data.xz": OWT,
-    "openwebtext.tar.xz": lzma.compress(as_tar({"./owt/subset00-1_data.xz": OWT})),
+    "RC_2020-01.jsonl.zst": with_long_window(LINES),
+    "subset00-1_data.tar.xz": OWT,
     "joined.tgz": gzip.compress(b"".join(as_tar({"../a.txt": t.encode()}) for t in TEXTS)),
     "train_10M.zip": as_zip(
         {"t/10.train": TEXTS[1], "t/2.train": TEXTS[0], "README": "x", "__MACOSX/t/._2": "x"}
@@ -146,15 +141,21 @@ FAULTS = [
     ("a.zip", as_zip({"train_10M/a.train": "a", "dev/a.dev": "b"}), "both train_10M/a.train and"),
     ("a.zip", as_zip({"d/b.jsonl": '{"text": "a"}\noops'}), "a.zip/d/b.jsonl, line 2"),
     ("a.zip", PACKED["table.zip"][:-30], "cut off"),
-    ("a.zip", as_zip({"b.zip": as_zip({"c.zip": as_zip({"d.zip": as_zip({})})})}), "nested"),
+    ("a.zip", as_zip({"b.zip": as_zip({})}), "nested"),
     ("a.tar", TAR[:1024], "cut off"),
     ("a.tar", TAR[:1024] + b"x" + TAR[1025:], "damaged"),
-    ("a.xz", OWT[:-20], "cut off"),
-    ("a.bz2", PACKED["wiki_00.bz2"][:-9], "cut off"),
-    ("a.tsv", "0\tIt was late.\n1\tWe left.\n", "not a header. Add a first line"),
-    ("a.csv", "n,words\n1,a b\n", 'Pass text_column="words"'),
+    ("a.tar.xz", OWT[:-20], "cut off"),
+    ("a.xz", OWT, "end its name as its format does"),
+    ("RC.zst", with_long_window(LINES), "end its name in .jsonl"),
+    ("a.bz2", PACKED["wiki_00.jsonl.bz2"][:-9], "cut off"),
+    ("a.tsv", "0\tIt was late.\n1\tWe left.\n", "add a header"),
+    ("a.csv", "id,words\n1,a b\n", 'Pass text_column="words"'),
     ("a.jsonl", '{"n": 1, "tags": ["a"], "id": "x", "words": "a"}', 'Pass text_column="words"'),
-    ("RC.gz", gzip.compress(b'{"author": "a", "body": "b"}\n' * 2), 'Pass text_column="body"'),
+    (
+        "RC.jsonl.gz",
+        gzip.compress(b'{"author": "a", "body": "b"}\n' * 2),
+        'Pass text_column="body"',
+    ),
     ("a.parquet", as_table("parquet", n=[1], ids=[[1]]), "None of them seems to hold text"),
     ("a.arrow", as_table("arrow", n=[1], q=["a"], a=["b"]), 'the text, of "q", "a"'),
 ]
@@ -166,14 +167,10 @@ def test_faults_and_their_advice(name, content, problem):
         documents(write(name, content))
 
 
-def test_files_that_are_likely_misread_are_named(caplog):
+def test_files_that_are_likely_misread_are_refused():
     with pytest.raises(UserError, match="starts as JSON Lines.*separator="):
         documents(write("a.txt", LINES))
     assert documents("a.txt", separator="\n") == LINES.decode().splitlines()
-    documents(write("a.xml.bz2", bz2.compress(b"<mediawiki><page/></mediawiki>")))
-    documents(write("a.tsv", "0\ta\n1\tb\n"), text_column="0")
-    for words in ("wiki markup", 'only numbers in the "0" column'):
-        assert words in caplog.text
     assert documents(write("a.c", "{\n  go();\n}\n")) == ["{\n  go();\n}\n"]
 
 
@@ -184,43 +181,10 @@ def test_a_separator_must_occur_somewhere():
     assert documents("data", separator="<e>") == ["a\n\nb", "c", "d"]
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("a.csv", 'id,text\n1,"a\nb"\n', ["cached"]),
-        ("a.tsv", 'id\ttext\n1\t"a\nb"\n', ["cached"]),
-        ("a.train", "{a}", ["cached"]),
-        ("a.jsonl", LINES, ["cached"]),
-        ("a.csv", "id,text\n1,a\nid,text\n2,b\n", ["a", "b"]),
-        ("a.jl", LINES, TEXTS),
-        ("a.log", LINES, TEXTS),
-        ("a.tsv", SPEECH, None),
-    ],
-)
-def test_a_cache_of_the_first_release_serves_only_if_right(monkeypatch, name, content, expected):
-    def released_identity(self):
-        assert list(asdict(self.options)) == ["text_column", "separator", "encoding"]
-        return {"files": [file_identity(path) for path in self.paths], **asdict(self.options)}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(files.FileSource, "identity", released_identity)
-        patch.setattr(files, "read_file", lambda *_: iter([["cached"]]))
-        assert documents(write(name, content)) == ["cached"]
-    if expected is None:
-        with pytest.raises(UserError, match="quoting=False"):
-            documents(name)
-        return
-    assert documents(name) == expected
-    # A later start neither tokenizes nor passes over the file.
-    monkeypatch.delattr(delimited, "survey")
-    monkeypatch.delattr(ShardTask, "__call__")
-    assert documents(name) == expected
-
-
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
 @pytest.mark.parametrize("size", [1001, 9000])
 def test_a_row_past_the_limit_is_refused(monkeypatch, suffix, size):
-    for module in (columns, parquet):
+    for module in (columns, formats):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1000)
     texts = ["a" * 1000, "b" * 1000]
     assert documents(write(f"a.{suffix}", as_table(suffix, text=texts))) == texts

@@ -17,10 +17,11 @@ from datasets import Dataset
 
 from lm_datamodules.errors import UserError
 from lm_datamodules.sources import files
-from lm_datamodules.sources.formats import TextOptions
-from lm_datamodules.sources.hf_datasets import source_of
+from lm_datamodules.sources.objects import source_of
 from lm_datamodules.sources.prompt_records import PromptRecords
+from lm_datamodules.sources.text_file import TextOptions
 from lm_datamodules.sources.transform import Transform, Transformed
+from lm_datamodules.storage import locate
 
 ROWS = [{"title": f"t{n}", "n": str(n)} for n in range(100)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -41,13 +42,13 @@ def source_named(name):
     else:
         csv = "title,n\n" + "".join(f"t{n},{n}\n" for n in range(100))
         path.write_text({"a.jsonl": LINES, "a.json": json.dumps(ROWS), "a.csv": csv}[name])
-    return files.FileSource([path], TextOptions())
+    return files.FileSource([locate(path)], TextOptions())
 
 
 @pytest.mark.parametrize(
     "place",
     [
-        *("a.jsonl, line 91", "a.json, line 1", "a.csv, line 92", "a.zip/b.jsonl, line 91"),
+        *("a.jsonl, line 91", "a.json, row 90", "a.csv, line 92", "a.zip/b.jsonl, line 91"),
         *("a.parquet, row 90", "a.arrow, row 90", "dataset, row 90", "stream, row 90"),
     ],
 )

@@ -37,7 +37,6 @@ def test_every_format_divided_among_tasks(s3, tmp_path, monkeypatch, cache):
     (folder := tmp_path / "text").mkdir()
     lines, table = write_jsonl(folder / "a.jsonl", TEXTS), pa.table({"text": TEXTS})
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(lines.read_bytes()))
-    (folder / "a.log").write_bytes(lines.read_bytes())
     (folder / "a.json").write_text(json.dumps(TEXTS))
     (folder / "a.csv").write_text("\n".join(["text", *TEXTS]))
     (folder / "a.txt").write_text("\n\n".join(TEXTS))

@@ -12,7 +12,7 @@ import pytest
 
 from lm_datamodules import LMDataModule, Packed, TextFilesDM
 from lm_datamodules.sources import files
-from lm_datamodules.sources.formats import TextFile
+from lm_datamodules.sources.text_file import TextFile
 from lm_datamodules.tokens import pieces
 
 from support import sentences, stream_of, write_jsonl

@@ -9,7 +9,7 @@ import pytest
 from lm_datamodules import Packed, TextFilesDM
 from lm_datamodules.errors import UserError
 from lm_datamodules.sources import contents, files
-from lm_datamodules.sources.formats import TextFile
+from lm_datamodules.sources.text_file import TextFile
 from lm_datamodules.tokens import recognition
 from lm_datamodules.tokens.task import ShardTask
 

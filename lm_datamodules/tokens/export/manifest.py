@@ -13,8 +13,7 @@ import xxhash
 
 from ...cache import digest_of
 from ...errors import UserError
-from ...storage import Location, locate
-from ...storage.urls import is_url
+from ...storage import Location, is_url, locate
 from ...tokenization import Tokenizer
 from ..checks import Check, failing
 from ..manifest import ShardRecord

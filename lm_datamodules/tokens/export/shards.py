@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from ...cache import read_json, write_json
 from ...errors import UserError
 from ...reporting import progress_bar
-from ...storage import Location
-from ...storage.urls import without_secrets
+from ...storage import Location, without_secrets
 from ..checksum import checksum
 from ..manifest import MANIFEST, TAIL_BYTES, Manifest, ShardRecord
 from ..recipe import Recipe

@@ -6,7 +6,7 @@ from typing import Literal, NoReturn
 import msgspec
 
 from ...errors import UserError
-from ...storage.urls import without_secrets
+from ...storage import without_secrets
 from ...tokenization import Tokenizer
 from ...tokenization.characters import ByteTokenizer, CharTokenizer
 from ...tokenization.json_tokenizer import JsonTokenizer

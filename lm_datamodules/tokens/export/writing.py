@@ -10,8 +10,7 @@ import numpy as np
 
 from ...cache import digest_of
 from ...errors import UserError
-from ...storage import Location
-from ...storage.urls import without_secrets
+from ...storage import Location, without_secrets
 from ...terminal import printable
 from .. import Recipe, TokenStore, prepare_store
 from ..manifest import Manifest

@@ -5,17 +5,15 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...errors import UserError
 from ...reporting import counted
-from ...sources.paths import PathsLike, absolute, entries_of, find_files, find_remote
+from ...sources.paths import PathsLike, absolute, entries_of, find_files, location_of
 from ...split_names import SPLIT_OF_WORD
-from ...storage import Location, locate
-from ...storage.urls import is_url, without_secrets
+from ...storage import Location, is_url, without_secrets
 from ..token_store import TokenStore
 from .detection import is_token_file, open_token_file
 from .fingerprint import fingerprint
@@ -86,10 +84,7 @@ def _open_all(
 ) -> list[TokenFile]:
     files = []
     for entry in entries_of(paths):
-        if is_url(entry):
-            found = _find_remote(str(entry), argument, options)
-        else:
-            found = [*map(locate, _find(entry, argument))]
+        found = _find(entry, argument, options)
         opened = [*filter(None, at_once(partial(open_token_file, dtype=dtype), found, found[0]))]
         _check_one_corpus(opened, argument)
         files += opened
@@ -98,27 +93,19 @@ def _open_all(
     return files
 
 
-def _find(entry: str | os.PathLike[str], argument: str) -> list[Path]:
+def _find(
+    entry: str | os.PathLike[str], argument: str, options: Mapping[str, Any] | None
+) -> list[Location]:
     if isinstance(entry, str | os.PathLike):
-        # Megatron's pair goes by its stem, or by either file.
-        name = absolute(entry)
-        tokens = f"{name.removesuffix('.idx')}.bin"
-        if (name.endswith(".idx") or not os.path.exists(name)) and os.path.isfile(tokens):
-            return [Path(tokens)]
-    found = find_files([entry], argument, is_token_file)
+        given = location_of(entry, options)
+        if given.parent != given and not is_token_file(given) and not glob.has_magic(given.name):
+            # Megatron's pair goes by its stem, or by either file.
+            tokens = given.with_name(f"{given.name.removesuffix('.idx')}.bin")
+            if tokens.exists() and not os.path.isdir(given.address):
+                return [tokens]
+    found = find_files([entry], argument, is_token_file, options=options)
     # A glob may match sidecars too.
     return [path for path in found if is_token_file(path)] or found
-
-
-def _find_remote(url: str, argument: str, options: Mapping[str, Any] | None) -> list[Location]:
-    given = locate(url, options)
-    if not is_token_file(Path(given.name)) and not glob.has_magic(without_secrets(url)):
-        # Megatron's pair goes by its stem, or by either file.
-        tokens = given.with_name(f"{given.name.removesuffix('.idx')}.bin")
-        if given.name and given.parent != given and tokens.exists():
-            return [tokens]
-    found = find_remote(url, argument, is_token_file, options)
-    return [file for file in found if is_token_file(Path(file.name))] or found
 
 
 def _check_one_corpus(files: list[TokenFile], argument: str) -> None:

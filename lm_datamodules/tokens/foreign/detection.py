@@ -1,13 +1,12 @@
 """Which format a file is in: `.bin` and `.npy` each name several."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...errors import UserError
-from ...sources.formats.text_file import LFS_POINTER
+from ...sources.text_file import LFS_POINTER
 from ...storage import Location
 from . import headers
 from .litdata import is_litdata, open_litdata
@@ -19,7 +18,7 @@ from .token_file import Head, TokenFile
 SUFFIXES = (".bin", ".npy", ".ds")
 
 
-def is_token_file(path: Path) -> bool:
+def is_token_file(path: Location) -> bool:
     return path.name.endswith(SUFFIXES)
 
 

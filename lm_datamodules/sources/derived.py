@@ -1,4 +1,4 @@
-"""Splitting a source by a seeded hash of each document, so that duplicates never straddle."""
+"""Sources made of another: a share of its documents, or its rows joined or regrouped."""
 
 import json
 import re
@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import xxhash
 
-from .base import Block, CutPoints, LongText, Part, PartOfParts, Records, Source
-from .formats.columns import spellings_of
+from .base import Block, CutPoints, LongText, Part, PartOfParts, Records, Source, in_blocks, rows_of
+from .columns import spellings_of
 
 # In characters. A longer file is a book or a shard, and a corpus may have too few to hold one out.
 LONG_FILE = 100_000
@@ -144,3 +145,67 @@ def _between(text: LongText, start: int, stop: int) -> Iterator[str]:
         start, stop = start - len(chunk), stop - len(chunk)
         if stop <= 0:
             return
+
+
+@dataclass
+class Joined(Source):
+    """The first `limit` rows, empty ones included, with `separator` between them."""
+
+    source: Source
+    separator: str
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        self.label = f"{self.source.label}, joined"
+
+    def identity(self) -> object:
+        rows = self.source.identity()
+        return rows and {"rows": rows, "joined_by": self.separator, "limit": self.limit}
+
+    def parts(self, cut_points: CutPoints = None) -> list[Part]:
+        return [_JoinedPart(self.source.parts(), self.separator, self.limit)]
+
+
+@dataclass
+class _JoinedPart(PartOfParts):
+    separator: str
+    limit: int | None
+
+    def __post_init__(self) -> None:
+        if self.limit is None:
+            super().__post_init__()
+
+    def read(self) -> Iterator[Block]:
+        yield LongText(self._chunks)
+
+    def _chunks(self) -> Iterator[str]:
+        for index, row in enumerate(islice(rows_of(self.parts), self.limit)):
+            yield self.separator + row if index else row
+
+
+@dataclass
+class Regrouped(Source):
+    source: Source
+    group: Callable[[Iterable[str]], Iterable[str]]
+    # Stands for `group` in the cache key, so a change to what that does needs a new name.
+    name: str
+    across_parts: bool
+
+    def __post_init__(self) -> None:
+        self.label = self.source.label
+
+    def identity(self) -> object:
+        return (rows := self.source.identity()) and {"rows": rows, "group": self.name}
+
+    def parts(self, cut_points: CutPoints = None) -> list[Part]:
+        parts = self.source.parts()
+        runs = [parts] if self.across_parts else [[part] for part in parts]
+        return [_RegroupedPart(run, self.group) for run in runs]
+
+
+@dataclass
+class _RegroupedPart(PartOfParts):
+    group: Callable[[Iterable[str]], Iterable[str]]
+
+    def read(self) -> Iterator[Block]:
+        return in_blocks(self.group(rows_of(self.parts)))

@@ -1,7 +1,8 @@
-"""Objects of the `datasets` library as sources."""
+"""Python objects as sources: iterables, lists, and datasets of the `datasets` library."""
 
+import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,11 +12,112 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from .base import Block, CutPoints, Part, Records, Source, rows_per_block
+from ..errors import UserError
+from ..storage import locate
+from .base import Block, CutPoints, Part, Place, Records, Source, checked, in_blocks, rows_per_block
+from .columns import check_is_text, fields_of, find_column, listed, texts_of, without_nulls
 from .files import MAX_TASKS, TASK_BYTES
-from .formats.columns import check_is_text, fields_of, find_column, texts_of, without_nulls
-from .iterables import Columns, IterableSource
-from .paths import file_identity
+
+
+@dataclass
+class Columns:
+    """Documents that are one column of a table. `rows(None)` reads all of its columns."""
+
+    rows: Callable[[str | None], Iterator[object]]
+    column: str
+
+    def __iter__(self) -> Iterator[object]:
+        return self.rows(self.column)
+
+
+@dataclass
+class IterableSource(Source, Part):
+    """Its own single part, since an iterable can only be read from the start."""
+
+    documents: Callable[[], Iterable[object]]
+    key: object
+    label: str
+    text_bytes: int = 0
+
+    def identity(self) -> object:
+        return self.key
+
+    def parts(self, cut_points: CutPoints = None) -> list[Part]:
+        return [self]
+
+    def read(self) -> Iterator[Block]:
+        return in_blocks(_text(row, place) for row, place in self._placed(self.documents()))
+
+    def records(self) -> Records:
+        rows = self.documents()
+        for row, place in self._placed(rows.rows(None) if isinstance(rows, Columns) else rows):
+            if isinstance(row, Mapping):
+                fills_in = isinstance(rows, Columns)
+                yield (
+                    {k: without_nulls(v) for k, v in row.items()} if fills_in else dict(row),
+                    place,
+                )
+            elif (text := _text(row, place)).strip():
+                yield {"text": text}, place
+
+    def _placed(self, rows: Iterable[object]) -> Iterator[tuple[object, Place]]:
+        if isinstance(rows, str):
+            raise UserError(f"{self.label}: documents() returned a string. Return a list of them.")
+        return ((row, partial("{}, row {}".format, self.label, n)) for n, row in enumerate(rows))
+
+
+def _text(row: object, place: Place) -> str:
+    if isinstance(row, Mapping):
+        if "text" not in row:
+            found = listed(map(str, row))
+            raise UserError(f'{place()}: no "text" field (found: {found}). Pass transform=.')
+        row = row["text"]
+    if not isinstance(row, str | None):
+        kind = type(row).__name__
+        raise UserError(f"{place()}: the text is of type {kind}. Each document must be a string.")
+    return checked(row or "", place)
+
+
+class ListSource(Source):
+    def __init__(self, rows: Sequence[Any], label: str) -> None:
+        self.label = label
+        hasher, start, size = xxhash.xxh3_128(), 0, 0
+        self._parts: list[Part] = []
+        is_known = True
+        for stop, row in enumerate(rows, 1):
+            try:
+                # Not sorted: the order of a record's keys may show in its text.
+                spelled = json.dumps(row)
+            except (TypeError, ValueError):
+                spelled, is_known = "", False
+            hasher.update(f"{spelled}\n".encode())
+            if (size := size + len(spelled)) >= TASK_BYTES or stop == len(rows):
+                self._parts.append(_Slice(rows[start:stop], start, label, size))
+                start, size = stop, 0
+        self._identity = {"list": hasher.hexdigest()} if is_known else None
+
+    def identity(self) -> object:
+        return self._identity
+
+    def parts(self, cut_points: CutPoints = None) -> list[Part]:
+        return self._parts or [_Slice([], 0, self.label, 0)]
+
+
+@dataclass
+class _Slice(Part):
+    rows: Sequence[Any]
+    first: int
+    label: str
+    text_bytes: int
+
+    def read(self) -> Iterator[Block]:
+        raise NotImplementedError("A list holds records, not documents.")
+
+    def records(self) -> Records:
+        for number, row in enumerate(self.rows, self.first):
+            place = partial("{}, row {}".format, self.label, number)
+            yield dict(row) if isinstance(row, Mapping) else row, place
+
 
 # Up to this much text on disk is hashed at each start, as text in memory always is.
 _HASHED_BYTES = 256 * 2**20
@@ -98,7 +200,7 @@ class _TableSource(Source):
             return {"text": digest(table), "order": order}
         if self.key is not None:
             return {"key": self.key, "rows": len(dataset), "order": order}
-        files = [file_identity(Path(block.path)) for block in _blocks(dataset.data)]
+        files = [locate(Path(block.path)).identity() for block in _blocks(dataset.data)]
         columns = table.column_names if self.column is None else table.column_names[0]
         return {"files": files, "steps": dataset._fingerprint, "order": order, "of": columns}
 

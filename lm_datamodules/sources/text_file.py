@@ -1,26 +1,87 @@
 """A file with the user's reading options: its bytes, its text, and errors that point into it."""
 
+import bz2
 import codecs
 import io
-import os
+import lzma
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import BinaryIO
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from ...errors import UserError, first_line
-from ...reporting import printable
-from ...storage.clients import RemoteError
-from ..base import BLOCK_BYTES, MAX_RECORD_BYTES, Records
-from ..remote import FilePath, RemotePath
+from ..errors import UserError, first_line
+from ..reporting import printable
+from ..storage import Location
+from ..storage.clients import RemoteError
+from .base import BLOCK_BYTES, MAX_RECORD_BYTES, Records
 from .columns import fields_from, fields_of, find_column, texts_of, values_of
-from .compression import READ_ERRORS, decompressed, read_ahead, suffixes_of
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+READ_ERRORS = (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zstd.ZstdError)
+
+
+def _zstd(raw: Any) -> Any:
+    # The window of `zstd --long=31`, which decoders refuse unless they are told.
+    return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys((".gz", ".gzip", ".tgz"), lambda raw: pa.input_stream(raw, compression="gzip")),
+    **dict.fromkeys((".zst", ".zstd"), _zstd),
+    **dict.fromkeys((".bz2", ".tbz2"), bz2.BZ2File),
+    **dict.fromkeys((".xz", ".lzma", ".txz"), lzma.LZMAFile),
+}
+
+
+class Suffixes(NamedTuple):
+    format: str
+    compression: str
+
+
+def suffixes_of(name: str) -> Suffixes:
+    """(".jsonl", ".gz") for `A.JSONL.gz`, and for numbered files such as `a.jsonl.1.gz`."""
+    suffixes = [one for one in PurePosixPath(name.lower()).suffixes if not one[1:].isdigit()]
+    compression = suffixes.pop() if suffixes and suffixes[-1] in _DECOMPRESSORS else ""
+    return Suffixes(suffixes[-1] if suffixes else "", compression)
+
+
+@contextmanager
+def decompressed(path: Location) -> Iterator[Any]:
+    # Python opens the file, since Arrow takes only names that are UTF-8.
+    with path.stream() as raw:
+        if not (compression := suffixes_of(path.name).compression):
+            yield raw
+        elif not path.size():
+            raise OSError("it is empty")
+        else:
+            with _DECOMPRESSORS[compression](raw) as stream:
+                yield stream
+
+
+def read_ahead(blocks: Iterator[bytes]) -> Generator[bytes, None, None]:
+    """Decompresses the next block while the caller parses this one."""
+    # Not from the start: many callers want only the first block.
+    if not (block := next(blocks, b"")):
+        return
+    yield block
+    with ThreadPoolExecutor(1, "decompress") as thread:
+        block = next(blocks, b"")
+        while block:
+            coming = thread.submit(next, blocks, b"")
+            yield block
+            block = coming.result()
+
 
 LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
@@ -53,18 +114,18 @@ class TextOptions:
 
 @dataclass(frozen=True)
 class TextFile:
-    path: FilePath
+    path: Location
     options: TextOptions
     # Whether a CSV or TSV field may be quoted. None: yes, but a file that leaves doubt is refused.
     quoting: bool | None = True
     # The user's own file. A repository's gives the rows that `datasets` does, whatever they are.
     is_own: bool = False
-    # For a copy of an archive's member: its name in each archive around it, the innermost last.
-    within: tuple[str, ...] = ()
+    # For a copy of an archive's member: the archive's name, and its own.
+    member: str | None = None
 
     @property
     def name(self) -> str:
-        return self.within[-1] if self.within else str(self.path)
+        return self.member or str(self.path)
 
     @property
     def is_utf8(self) -> bool:
@@ -73,22 +134,11 @@ class TextFile:
     @property
     def is_seekable(self) -> bool:
         """Whether reading can start at any byte that begins a character."""
-        return self.is_utf8 and not suffixes_of(self.path).compression
+        return self.is_utf8 and not suffixes_of(self.path.name).compression
 
-    def head(self) -> bytes:
-        """The first bytes, or none if there is a fault, which reading the file will report."""
-        with unless_unreadable(*READ_ERRORS), decompressed(self.path) as stream:
-            return bytes(stream.read(_SAMPLE_BYTES))
-        return b""
-
-    def for_arrow(self, open_local: Callable[[bytes], pa.NativeFile]) -> pa.NativeFile:
-        if isinstance(self.path, RemotePath):
-            return pa.PythonFile(self.path.open("rb"), "r")
-        return open_local(os.fsencode(self.path))
-
-    def byte_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    def byte_blocks(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
         # Only a compressed file can fail part of the way through, so only its lines are counted.
-        line = 1 if suffixes_of(self.path).compression else None
+        line = 1 if suffixes_of(self.path.name).compression else None
         try:
             with decompressed(self.path) as stream:
                 if start:
@@ -104,35 +154,27 @@ class TextFile:
         except READ_ERRORS as error:
             raise self._unreadable(error, line) from error
 
-    def text_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
+    @contextmanager
+    def _decoded(self, start: int = 0, stop: int | None = None) -> Iterator[io.TextIOWrapper]:
         """The text with no BOM, and with every line ending in a newline alone."""
-        codec = codecs.getincrementaldecoder("utf-8" if self.is_utf8 else self.options.encoding)()
-        newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        lines = 0
-        at_start = start == 0
-        for block in _then_empty(self.byte_blocks(start, stop)):
+        utf8 = "utf-8" if start else "utf-8-sig"
+        with closing(self.byte_blocks(start, stop)) as blocks:
+            raw: Any = _BlockStream(blocks)
             try:
-                text = newlines.decode(codec.decode(block, final=not block), final=not block)
+                yield io.TextIOWrapper(raw, utf8 if self.is_utf8 else self.options.encoding)
             except UnicodeError as error:
-                raise self.undecodable(error, self.lines_before(start) + lines + 1) from None
-            lines += text.count("\n")
-            yield text.removeprefix("\ufeff") if at_start else text
-            at_start = False
+                raise self.undecodable(error, self.lines_before(start) + raw.lines + 1) from None
 
-    def lines(self, limit: int = MAX_RECORD_BYTES) -> Iterator[str]:
-        pending: list[str] = []
-        size = count = 0
-        for text in self.text_blocks():
-            *whole, rest = text.split("\n")
-            if whole:
-                whole[0] = "".join([*pending, whole[0]])
-                yield from (line + "\n" for line in whole)
-                pending, size, count = [], 0, count + len(whole)
-            pending.append(rest)
-            size += len(rest)
-            if size > limit:
-                raise self.too_long(count + 1)
-        yield "".join(pending)
+    def text_blocks(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
+        with self._decoded(start, stop) as text:
+            yield from iter(partial(text.read, BLOCK_BYTES), "")
+
+    def lines(self) -> Iterator[str]:
+        with self._decoded() as text:
+            for number, line in enumerate(iter(partial(text.readline, MAX_RECORD_BYTES), ""), 1):
+                if len(line) == MAX_RECORD_BYTES:
+                    raise self.too_long(number)
+                yield line
 
     def lines_before(self, offset: int) -> int:
         return sum(block.count(b"\n") for block in self.byte_blocks(0, offset)) if offset else 0
@@ -146,10 +188,10 @@ class TextFile:
         return self.error(
             line,
             f"this is not {self.options.encoding} text. Pass the file's encoding, such as "
-            'encoding="cp1252" or encoding="utf-16".',
+            'encoding="cp1252" or encoding="utf-16", or end its name as its format does.',
         )
 
-    def too_long(self, line: int) -> UserError:
+    def too_long(self, line: int | None) -> UserError:
         return self.error(
             line,
             f"a record is longer than the limit of {MAX_RECORD_BYTES // 2**20} MiB. Split it, "
@@ -204,10 +246,9 @@ class TextFile:
     def _unreadable(self, error: Exception, line: int | None) -> UserError:
         if isinstance(error, RemoteError):
             return UserError(str(error))
-        if isinstance(self.path, Path) and os.access(self.path, os.R_OK) and self.path.is_file():
-            with self.path.open("rb") as raw:
-                if raw.read(len(LFS_POINTER)) == LFS_POINTER:
-                    return self._lfs_pointer()
+        with suppress(OSError):
+            if self.path.read(0, len(LFS_POINTER)) == LFS_POINTER:
+                return self._lfs_pointer()
         where = f" as text from line {line} on" if line else ""
         return UserError(
             printable(
@@ -220,14 +261,22 @@ class TextFile:
         return self.error(1, "this is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
 
-@contextmanager
-def unless_unreadable(*faults: type[Exception]) -> Iterator[None]:
-    """Passes over a fault in a file, but not a failed request, which says nothing of the file."""
-    try:
-        yield
-    except faults as error:
-        if isinstance(error, RemoteError) or isinstance(error.__cause__, RemoteError):
-            raise
+class _BlockStream(io.BufferedIOBase):
+    """Blocks of bytes as a file, for `TextIOWrapper`. `lines` are those before the last read."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._block, self._last, self.lines = blocks, io.BytesIO(), b"", 0
+
+    def readable(self) -> bool:
+        return True
+
+    def read1(self, size: int = -1) -> bytes:
+        self.lines += count_lines(self._last)
+        if not (piece := self._block.read(size)):
+            self._block = io.BytesIO(next(self._blocks, b""))
+            piece = self._block.read(size)
+        self._last = piece
+        return piece
 
 
 def count_lines(block: bytes) -> int:
@@ -239,8 +288,3 @@ def _blocks(stream: BinaryIO, size: int) -> Generator[bytes, None, None]:
     while block := stream.read(min(BLOCK_BYTES, size)):
         size -= len(block)
         yield block
-
-
-def _then_empty(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    yield from blocks
-    yield b""

@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...errors import UserError
-from ...reporting import printable
-from ..base import MAX_RECORD_BYTES
+from ..errors import UserError
+from ..reporting import printable
+from .base import MAX_RECORD_BYTES
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 NUMBER = re.compile(r"[-+\d\s.,:/]*\d[-+\d\s.,:/TZe]*")
