@@ -33,7 +33,8 @@ from lm_datamodules.sources.text_file import TextOptions
 from lm_datamodules.storage import locate
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.tokenization.base import Encoded
-from lm_datamodules.tokens import Recipe, local_pool, prepare_store
+from lm_datamodules.tokens import Recipe, build, prepare_store
+from lm_datamodules.tokens.encoder import TextEncoder
 from lm_datamodules.tokens.machine import CORES_VARIABLE
 
 from .corpus import gather_documents
@@ -105,7 +106,7 @@ def main() -> None:
     tokenizer = load_tokenizer(args.tokenizer)
     tokenizer.encode_batch(documents[:10])
     files.TASK_BYTES = int(args.megabytes * 1e6 / _TASKS)
-    local_pool.TEXT_PER_WORKER = files.TASK_BYTES * 3
+    build.TEXT_PER_WORKER = files.TASK_BYTES * 3
     print("| Format | Files | CPU s | Serial, one process | Serial, 8 cores | Decompressing |")
     print("|---|---|---|---|---|---|")
     for suffix in _FORMATS:

@@ -33,4 +33,4 @@ from .loading.stages import Stage as Stage
 from .model.causal_lm import CausalLM as CausalLM
 from .model.isolation import keep_documents_apart as keep_documents_apart
 from .tokens.corpus import Corpus as Corpus
-from .tokens.hub_corpus import HubCorpus as HubCorpus
+from .tokens.corpus import HubCorpus as HubCorpus

@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import check_choice
 from ..tokenization import Tokenizer
 from ..tokenization.located import Located, encode_located
-from ..tokens.labelled import BadRecord, Example, RecordEncoder
+from ..tokens.record_encoder import BadRecord, Example, RecordEncoder
 from .layouts import Conversation, bad_record, parse_conversation
-from .shield import placed
 from .spans import Span
-from .template import ChatTemplate
+from .template import ChatTemplate, placed
 
 CUT, TOO_LONG, NO_LABEL, NO_REASONING = "cut", "too long", "no label", "no reasoning"
 # A shortened conversation can render longer than it was inside the whole. After this many tries
@@ -24,12 +22,12 @@ _THINK = re.compile("</?think>")
 
 @dataclass(frozen=True)
 class ChatEncoder(RecordEncoder):
+    """Encodes a conversation in `template`, in at most `longest` tokens."""
+
     template: ChatTemplate
     train_on: str
     longest: int
-
-    def __post_init__(self) -> None:
-        check_choice("train_on", self.train_on, ("assistant", "last", "all"))
+    skips_bad: bool = False
 
     def description(self) -> object:
         template = self.template.description()

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 
 from ..sources.columns import respelled
-from ..sources.turns import LABELS, SETTINGS, TURNS, is_turns, label_fault
-from ..tokens.labelled import BadRecord
-from .preferences import preference_fault
+from ..tokens.record_encoder import BadRecord
 
 Message: TypeAlias = dict[str, Any]
 
+TURNS = ("messages", "conversations", "conversation")
+# Where unpaired preference data says whether an answer is good.
+LABELS = ("label", "kto_tag")
+# What a record may have beside its turns.
+SETTINGS = ("system", "tools", "chat_template_kwargs")
+TAKE_THE_GOOD = "Take the good answers with transform="
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",
     **dict.fromkeys(("gpt", "model", "function_call", "tool_call"), "assistant"),
@@ -323,3 +327,40 @@ def _plain(value: Any) -> Any:
         return msgspec.to_builtins(value)
     except TypeError as error:
         raise bad_record(f"it holds more than JSON can ({error})", _TRANSFORM) from None
+
+
+def is_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and any(
+        str(key).strip().casefold() in ("role", "from") for key in first
+    )
+
+
+def label_fault(record: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The cause and the fix, if the record's answer is labelled as a bad one."""
+    for key in LABELS:
+        if str(record.get(key)).strip().lower() in ("false", "0"):
+            function = f'lambda r: None if str(r["{key}"]).lower() in ("false", "0") else r'
+            return f'"{key}" is false, which marks a bad answer', TAKE_THE_GOOD + function
+    return None
+
+
+def preference_fault(record: Mapping[str, Any], answer_is_chosen: bool) -> tuple[str, str] | None:
+    """The cause and the fix, if the record has a chosen answer that its turns lack."""
+    if record.get("chosen_response") is not None:
+        fix = 'lambda r: {"prompt": r["prompt"], "completion": r["chosen_response"]}'
+        return 'it is preference data, with "chosen_response"', TAKE_THE_GOOD + fix
+    if not isinstance(record.get("chosen"), str | list | tuple | Mapping) or answer_is_chosen:
+        return None
+    chosen = record["chosen"]
+    key = next((key for key in TURNS if record.get(key) is not None), None)
+    if is_turns(chosen) and len(chosen) > 1:
+        fix = '{"messages": r["chosen"]}'
+    elif key:
+        fix = f'{{**r, "{key}": None, "prompt": r["{key}"], "completion": r["chosen"]}}'
+    elif "instruction" in record:
+        fix = '{**r, "output": r["chosen"]}'
+    else:
+        asked = next((key for key in ("prompt", "question", "input") if key in record), "prompt")
+        fix = f'{{**r, "prompt": r["{asked}"], "completion": r["chosen"]}}'
+    return 'it is preference data, with "chosen" and "rejected"', f"{TAKE_THE_GOOD}lambda r: {fix}"

@@ -12,10 +12,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .edges import TAG, Edges, shared_start, unsure
 from .layouts import Message, bad_record
-from .omissions import Omissions
-from .renderer import MARKER, OTHER_TEMPLATE, Renderer
+from .renderer import MARKER, OTHER_TEMPLATE, TAG, Edges, Omissions, Renderer, shared_start, unsure
 
 _MARKERS = re.compile(r"73910582(\d{7})4")
 # Text that a template looks for in a message.

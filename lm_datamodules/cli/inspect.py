@@ -13,7 +13,7 @@ from ..errors import UserError, whole_number
 from ..loading.batches import Request
 from ..reporting import counted, printable, progress_bar
 from ..tokens import TokenStore
-from ..tokens.shard import TRAINED
+from ..tokens.store import TRAINED
 from .inspect_rows import LEGEND, RowPrinter
 from .inspect_steps import describe_plan, describe_step, describe_text
 from .run_config import read_run

@@ -13,9 +13,8 @@ from ..loading import cached_array as plans
 from ..reporting import counted, printable, progress_bar
 from ..storage import Location, is_url, locate
 from ..tokens.checks import FILES_AT_ONCE, Check
-from ..tokens.export.manifest import folder_at
+from ..tokens.export_format import checks_of, folder_at
 from ..tokens.manifest import MANIFEST
-from ..tokens.verify import checks_of
 from . import PROGRAM
 from .cache import add_cache_option
 

@@ -12,7 +12,6 @@ from ..loading.chunking import PerDocument
 from ..loading.serialization import serialize
 from ..sources.base import Source
 from ..tokens.corpus import Corpus
-from ..tokens.labelled_corpus import LabelledCorpus
 from ..tokens.tokenized import TokenizedCorpus
 from .records import split_record_sources
 
@@ -62,11 +61,8 @@ class ChatDM(LMDataModule):
     ) -> None:
         self.path, self.val_path, self.test_path = path, val_path, test_path
         self.name, self.revision, self.chat_template = name, revision, chat_template
-        self.template_kwargs, self.train_on, self.on_bad_record = (
-            template_kwargs,
-            train_on,
-            on_bad_record,
-        )
+        self.template_kwargs = template_kwargs
+        self.train_on, self.on_bad_record = train_on, on_bad_record
         self.encoding, self.quoting = encoding, quoting
         super().__init__(**options)
 
@@ -78,8 +74,8 @@ class ChatDM(LMDataModule):
             raise UserError("chat_template= is not valid. Pass Jinja text, or a file of it.")
         if not isinstance(self.template_kwargs, Mapping | None):
             raise UserError(
-                f"template_kwargs={serialize(self.template_kwargs)!r} is not valid. Pass a dict, like "
-                '{"enable_thinking": False}.'
+                f"template_kwargs={serialize(self.template_kwargs)!r} is not valid. Pass a dict, "
+                'like {"enable_thinking": False}.'
             )
         for name in ("path", "val_path", "test_path"):
             # An iterator cannot be read again.
@@ -91,13 +87,10 @@ class ChatDM(LMDataModule):
 
 
 @dataclass
-class _Chats(LabelledCorpus):
+class _Chats(Corpus):
     data: ChatDM
 
     _is_chat = True
-
-    def __post_init__(self) -> None:
-        self._skips_bad = self.data.on_bad_record == "skip"
 
     def _sources(self, job: TokenizedCorpus) -> Mapping[str, Source]:
         data = self.data
@@ -111,9 +104,14 @@ class _Chats(LabelledCorpus):
             quoting=data.quoting,
         )
 
+    def _texts(self, job: TokenizedCorpus) -> list[Source]:
+        raise UserError('tokenizer="char" has no ids for a template\'s text. Pass "byte".')
+
     def _encoder(self, job: TokenizedCorpus) -> ChatEncoder:
-        if job.settings.tokenizer == "char":
-            raise UserError('tokenizer="char" has no ids for a template\'s text. Pass "byte".')
         data, edition = self.data, job.settings.edition
         template = ChatTemplate.of(job.tokenizer, data.chat_template, data.template_kwargs, edition)
-        return ChatEncoder(template, data.train_on, job.settings.longest_record)
+        skips_bad = data.on_bad_record == "skip"
+        return ChatEncoder(template, data.train_on, job.settings.longest_record, skips_bad)
+
+    def _eval_tokens(self, for_held_out: int | None) -> None:
+        return None

@@ -10,10 +10,9 @@ from ..errors import UserError
 from ..sources.paths import PathsLike, entries_of
 from ..tokens import TokenStore
 from ..tokens.corpus import Corpus
-from ..tokens.export.manifest import MANIFEST, MIXTURE, OWN, STARTED, Export, folder_at
-from ..tokens.foreign.detection import SUFFIXES
-from ..tokens.labelled_corpus import records_in
-from ..tokens.splits import Portion
+from ..tokens.export_format import MANIFEST, MIXTURE, OWN, STARTED, Export, folder_at
+from ..tokens.foreign_formats import SUFFIXES
+from ..tokens.splits import SplitRange
 from ..tokens.tokenized import TokenizedCorpus
 
 
@@ -57,11 +56,15 @@ class ExportedCorpus(Corpus):
     def _is_chat(self) -> bool:
         return bool(self.export.manifest.rows.get("conversations"))
 
-    def _origins(self, job: TokenizedCorpus) -> Mapping[str, Any]:
+    def _sources(self, job: TokenizedCorpus) -> Mapping[str, Any]:
         return self.export.manifest.splits
 
     def _tokens(
-        self, job: TokenizedCorpus, portion: Portion, limit: int | None, executor: Executor | None
+        self,
+        job: TokenizedCorpus,
+        split_range: SplitRange,
+        limit: int | None,
+        executor: Executor | None,
     ) -> TokenStore:
         own, folder = self.export.manifest.tokenizer, self.export.folder
         if own and job.tokenizer.digest != own.digest:
@@ -70,13 +73,13 @@ class ExportedCorpus(Corpus):
                 "gives other ids. Leave tokenizer= out."
             )
         unchecked = own is None and job.settings.tokenizer is not None
-        store = self.export.open(portion.origin, job.tokenizer.vocab_size if unchecked else None)
-        if self._is_chat:
-            store = records_in(store, portion)
+        store = self.export.open(
+            split_range.origin, job.tokenizer.vocab_size if unchecked else None
+        )
         if limit is not None and limit < len(store) and store.has_loss_mask and store.has_documents:
             # Half a record may have no target.
             return store.view(0, store.document_at(limit)[0])
         return store
 
     def _cuts_tokens(self, split_by: str | None) -> bool:
-        return not self._is_chat
+        return True

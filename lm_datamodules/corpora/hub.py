@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from ..datamodule import LMDataModule
-from ..tokens.hub_corpus import HubCorpus
+from ..tokens.corpus import HubCorpus
 
 __all__ = ["HubCorpus", "HubDataModule"]
 

@@ -1,18 +1,21 @@
 """Prompts and targets as tokens, of which only the targets are scored."""
 
+import copy
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from ..chat import ChatEncoder, ChatTemplate, Conversation, parse_conversation
-from ..sources.prompt_records import Record
 from ..tokenization import Tokenizer
-from ..tokens.labelled import BadRecord, Example, RecordEncoder
+from ..tokens.record_encoder import BadRecord, Example, RecordEncoder
+from ..tokens.store import Shard, TokenStore
+from .prompt_records import Record
 
 # A record that is both is noted as `CUT + EMPTY`.
 CUT, EMPTY = "cut", "empty"
@@ -28,6 +31,9 @@ class _Texts(NamedTuple):
 class PromptEncoder(RecordEncoder):
     """A document of at most `width` tokens per record."""
 
+    # As cache keys spell it.
+    name_in_key: ClassVar = "PromptEncoder"
+
     bos: int | None
     eos: int | None
     width: int
@@ -36,7 +42,7 @@ class PromptEncoder(RecordEncoder):
 
     def description(self) -> object:
         chat = self.template and [self.template.description(), self.adds_bos_to_conversations]
-        return [type(self).__name__, self.bos, self.eos, self.width, chat]
+        return [self.name_in_key, self.bos, self.eos, self.width, chat]
 
     def parse(self, record: dict[str, Any]) -> _Texts:
         prompt, target = Record(**record)
@@ -109,6 +115,8 @@ class PromptEncoder(RecordEncoder):
 class PredictionEncoder(PromptEncoder):
     """A prompt's ids, and then as targets the bytes of its target's text and a zero."""
 
+    name_in_key: ClassVar = "PredictionEncoder"
+
     def encode(self, parsed: list[_Texts], tokenizer: Tokenizer) -> list[Example | BadRecord]:
         examples: list[Example | BadRecord] = []
         for texts, ids in zip(parsed, _encode([t.prompt for t in parsed], tokenizer), strict=True):
@@ -144,3 +152,40 @@ def _joined(prompt: NDArray[Any], target: NDArray[Any], note: str | None = None)
 def _encode(texts: list[str], tokenizer: Tokenizer) -> list[NDArray[np.uint32]]:
     ids, offsets = tokenizer.encode_batch(texts)
     return [ids[first:stop] for first, stop in pairwise(offsets.tolist())]
+
+
+_HASHED_AT_ONCE = 2**22
+
+
+def prompt_and_target(store: TokenStore, number: int) -> tuple[NDArray[Any], str]:
+    """Of a whole store that `PredictionEncoder` wrote."""
+    for shard in store.shards:
+        if number < (shard.documents or 0):
+            break
+        number -= shard.documents or 0
+    assert shard.ends is not None
+    assert shard.loss_mask is not None
+    ends = shard.ends()
+    span = slice(ends[number - 1] if number else 0, ends[number])
+    ids, is_target = shard.tokens()[span], shard.loss_mask()[span].astype(bool)
+    return ids[~is_target], ids[is_target][:-1].astype(np.uint8).tobytes().decode()
+
+
+def as_released(store: TokenStore) -> TokenStore:
+    """With the fingerprint that checkpoints hold: a hash of its tokens, its ends and its mask."""
+    hasher = xxhash.xxh3_64()
+    for shard in store.shards:
+        _hash(hasher, shard, shard.tokens)
+    for ends in store.document_ends():
+        hasher.update(ends.astype(np.int64).tobytes())
+    for shard in store.shards:
+        _hash(hasher, shard, shard.loss_mask)
+    store = copy.copy(store)
+    store._checksum = hasher.hexdigest()
+    return store
+
+
+def _hash(hasher: xxhash.xxh3_64, shard: Shard, array: Any) -> None:
+    # Mapped anew each time, so that what was read does not stay resident.
+    for start in range(0, shard.count, _HASHED_AT_ONCE):
+        hasher.update(array()[start : start + _HASHED_AT_ONCE].tobytes())

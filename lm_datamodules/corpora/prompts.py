@@ -16,20 +16,25 @@ from ..datamodule import LMDataModule
 from ..errors import UserError
 from ..loading.chunking import PerDocument
 from ..reporting import counted
+from ..sources.base import Source
 from ..sources.formats import has_rows
 from ..sources.paths import is_paths
-from ..sources.prompt_records import PromptRecords
 from ..split_names import match_splits
 from ..tokens import Recipe, TokenStore, prepare_store
 from ..tokens.corpus import Corpus
-from ..tokens.labelled import Labelled
-from ..tokens.labelled_corpus import LabelledCorpus
-from ..tokens.prompt_spool import CONVERSATIONS, NotingInput, Spool
-from ..tokens.prompt_store import as_released, prompt_and_target
-from ..tokens.splits import Portion, portions_of
+from ..tokens.encoder import Encoder, Selection
+from ..tokens.splits import SplitRange, split_ranges_of
 from ..tokens.tokenized import TokenizedCorpus
 from .files import files_by_split
-from .prompt_encoders import CUT, EMPTY, PredictionEncoder, PromptEncoder
+from .prompt_encoders import (
+    CUT,
+    EMPTY,
+    PredictionEncoder,
+    PromptEncoder,
+    as_released,
+    prompt_and_target,
+)
+from .prompt_records import CONVERSATIONS, NotingInput, PromptRecords, Spool
 
 
 class PromptDM(LMDataModule):
@@ -72,16 +77,9 @@ class PromptDM(LMDataModule):
         **options: Any,
     ) -> None:
         self.data, self.val_data, self.test_data = data, val_data, test_data
-        self.prompt_column, self.target_column, self.encoding = (
-            prompt_column,
-            target_column,
-            encoding,
-        )
-        self.quoting, self.chat_template, self.template_kwargs = (
-            quoting,
-            chat_template,
-            template_kwargs,
-        )
+        self.prompt_column, self.target_column = prompt_column, target_column
+        self.encoding, self.quoting = encoding, quoting
+        self.chat_template, self.template_kwargs = chat_template, template_kwargs
         super().__init__(**options)
 
     def make_corpus(self) -> Corpus:
@@ -102,11 +100,11 @@ class PromptDM(LMDataModule):
         """
         job = self._mixture.sources[""].corpus
         # Records held out only to validate on are no reason to predict for fewer.
-        split = "val" if "val" in job.origins and "test" not in job.portions else "test"
+        split = "val" if "val" in job.sources and "test" not in job.split_ranges else "test"
         assert isinstance(job.corpus, _Prompts)
         bos = job.markers(with_eos=False)[0]
         encoder = PredictionEncoder(bos, None, self._options.seq_len, *job.corpus._chat(job))
-        store = _encoded(job, job.portions.get(split, Portion("train")), encoder, None)
+        store = _encoded(job, job.split_ranges.get(split, SplitRange("train")), encoder, None)
         batches = PromptBatches(store, self._mixture.pad_id)
         return self._predict_loader(batches, store.documents or 0)
 
@@ -116,7 +114,7 @@ class PromptDM(LMDataModule):
 
 
 @dataclass
-class _Prompts(LabelledCorpus):
+class _Prompts(Corpus):
     data: Any
     held_out: dict[str, Any]
     columns: list[str]
@@ -125,17 +123,21 @@ class _Prompts(LabelledCorpus):
     chat_template: Any
     template_kwargs: Mapping[str, Any] | None
 
-    def _origins(self, job: TokenizedCorpus) -> dict[str, Any]:
-        """With no encoder yet, since the "char" tokenizer is made from them."""
+    _keeps_records = True
+
+    def _sources(self, job: TokenizedCorpus) -> dict[str, Spool]:
+        """Spools, which hold the records as `transform` left them."""
         given = {"train": ("data", self.data)}
         if isinstance(self.data, Mapping):
             is_split_again = job.settings.split is not None or self.held_out["val"] is not None
             kept = match_splits(self.data, is_split_again, job.say)
             given = {ours: ("data", self.data[name]) for ours, name in kept.items()}
         given |= {s: (f"{s}_data", data) for s, data in self.held_out.items() if data is not None}
-        origins = {}
+        spools = {}
         given |= self._named_files(job)
-        is_divided = not all(p.is_whole for p in portions_of(given, job.settings.split).values())
+        is_divided = not all(
+            p.is_whole for p in split_ranges_of(given, job.settings.split).values()
+        )
         is_hashed = is_divided and job.settings.split_by != "position" and job.settings.edition > 1
         for split, (argument, data) in given.items():
             label, transform = f"the {split} prompts", job.transform
@@ -144,9 +146,9 @@ class _Prompts(LabelledCorpus):
             reading = self.columns, self.encoding, self.quoting, transform
             records = PromptRecords(data, argument, *reading, job.settings.storage_options, label)
             with job._reading():
-                origins[split] = spool = Spool.of(records, job.cache)
+                spools[split] = spool = Spool.of(records, job.cache)
             records.report(len(spool.span), spool.store.skipped, job.say)
-        return origins
+        return spools
 
     def _named_files(self, job: TokenizedCorpus) -> dict[str, tuple[str, Any]]:
         """The files of each split, where `data` has more than those to train on."""
@@ -166,12 +168,15 @@ class _Prompts(LabelledCorpus):
             if len(found) > 1 and self.held_out.get(split) is None
         }
 
+    def _texts(self, job: TokenizedCorpus) -> list[Source]:
+        return list(job.sources.values())
+
     def _encoder(self, job: TokenizedCorpus) -> PromptEncoder:
         return PromptEncoder(*job.markers(), job.settings.longest_record, *self._chat(job))
 
     def _chat(self, job: TokenizedCorpus) -> tuple[ChatTemplate | None, bool]:
         """The template if there are conversations, and whether to add a BOS that it leaves out."""
-        if not any(spool.store.notes.get(CONVERSATIONS) for spool in job.origins.values()):
+        if not any(spool.store.notes.get(CONVERSATIONS) for spool in job.sources.values()):
             return None, False
         if job.settings.tokenizer == "char":
             raise UserError('tokenizer="char" has no ids for a template\'s text. Pass "byte".')
@@ -179,9 +184,13 @@ class _Prompts(LabelledCorpus):
         return template, bool(job.settings.add_bos)
 
     def _tokens(
-        self, job: TokenizedCorpus, portion: Portion, limit: int | None, executor: Executor | None
+        self,
+        job: TokenizedCorpus,
+        split_range: SplitRange,
+        limit: int | None,
+        executor: Executor | None,
     ) -> TokenStore:
-        store = _encoded(job, portion, self._encoder(job), executor)
+        store = _encoded(job, split_range, job.encoder, executor)
         notes, records = Counter(store.notes), store.documents or 0
         empty, cut = (notes[note] + notes[CUT + EMPTY] for note in (EMPTY, CUT))
         if empty and empty >= records:
@@ -190,27 +199,29 @@ class _Prompts(LabelledCorpus):
             job.say(f"has {counted(empty, 'record')} with no target, which teach EOS alone.")
         if cut:
             job.say(f"cut {counted(cut, 'record')} of {records:,} to fit seq_len.")
-        store = as_released(store)
-        if limit is not None and len(store) > limit:
-            # Half a record would have no target.
-            store = store.view(0, store.document_at(limit)[0])
-        return store
+        return as_released(store)
+
+    def _cuts_tokens(self, split_by: str | None) -> bool:
+        return False
+
+    def _eval_tokens(self, for_held_out: int | None) -> None:
+        return None
 
 
 def _encoded(
-    job: TokenizedCorpus, portion: Portion, encoder: PromptEncoder, executor: Executor | None
+    job: TokenizedCorpus, split_range: SplitRange, encoder: Encoder, executor: Executor | None
 ) -> TokenStore:
-    spool: Spool = job.origins[portion.origin]
-    seed = job.settings.split_seed
+    spool: Spool = job.sources[split_range.origin]
+    hashes, selection = (split_range.low, split_range.high, job.settings.split_seed), Selection()
     if job.settings.split_by == "position":
-        source = Labelled(replace(spool, span=range(*portion.bounds(len(spool.span)))), encoder)
-    elif isinstance(spool.given.transform, NotingInput) and not portion.is_whole:
-        source = Labelled(replace(spool, hashes=(portion.low, portion.high, seed)), encoder)
+        spool = replace(spool, span=range(*split_range.bounds(len(spool.span))))
+    elif isinstance(spool.given.transform, NotingInput) and not split_range.is_whole:
+        spool = replace(spool, hashes=hashes)
     else:
-        source = Labelled(spool, encoder, low=portion.low, high=portion.high, seed=seed)
+        selection = Selection(None, *hashes)
+    recipe = Recipe(encoder.select(spool, selection), job.tokenizer, encoder)
     # Other machines cannot see a temporary folder.
-    executor = None if spool.store.is_temporary else executor
-    return prepare_store(Recipe(source, job.tokenizer), job.cache, executor)
+    return prepare_store(recipe, job.cache, None if spool.store.is_temporary else executor)
 
 
 @dataclass

@@ -15,10 +15,10 @@ from ..tokenization import Tokenizer, TokenizerLike
 from ..tokenization.characters import CharTokenizer
 from ..tokens import TokenStore
 from ..tokens.corpus import Corpus
-from ..tokens.export.manifest import Export
-from ..tokens.foreign import TokenFile, open_splits, parse_dtype, store_of
-from ..tokens.shares import share_of_each
-from ..tokens.splits import Portion
+from ..tokens.export_format import Export
+from ..tokens.foreign import open_splits, share_of_each, store_of
+from ..tokens.foreign_formats import TokenFile, parse_dtype
+from ..tokens.splits import SplitRange
 from ..tokens.tokenized import TokenizedCorpus
 from .exported import ExportedCorpus, export_at
 
@@ -123,7 +123,7 @@ class _TokenFiles(Corpus):
     test_path: PathsLike | None
     dtype: str | None
 
-    def _origins(self, job: TokenizedCorpus) -> dict[str, list[TokenFile]]:
+    def _sources(self, job: TokenizedCorpus) -> dict[str, list[TokenFile]]:
         dtype = None if self.dtype is None else parse_dtype(self.dtype)
         must_train = job.settings.split is not None or self.val_path is not None
         splits = open_splits(
@@ -145,11 +145,15 @@ class _TokenFiles(Corpus):
         return splits
 
     def _tokens(
-        self, job: TokenizedCorpus, portion: Portion, limit: int | None, executor: Executor | None
+        self,
+        job: TokenizedCorpus,
+        split_range: SplitRange,
+        limit: int | None,
+        executor: Executor | None,
     ) -> TokenStore:
         vocab_size = None if job.settings.tokenizer is None else job.tokenizer.vocab_size
-        store = store_of(job.origins[portion.origin], vocab_size)
-        return store if portion.is_whole else share_of_each(store, portion, vocab_size)
+        store = store_of(job.sources[split_range.origin], vocab_size)
+        return store if split_range.is_whole else share_of_each(store, split_range, vocab_size)
 
     def _cuts_tokens(self, split_by: str | None) -> bool:
         return split_by == "position" or not self._are_several

@@ -7,8 +7,8 @@ from ..errors import UserError, check_choice
 from ..loading.mixture import DataSource, Mixture
 from ..loading.serialization import serialize
 from ..reporting import log
-from ..tokens.export.manifest import folder_at
-from ..tokens.export.writing import FORMATS, Original, export_corpus, export_mixture
+from ..tokens.export import FORMATS, Original, export_corpus, export_mixture
+from ..tokens.export_format import folder_at
 
 
 def export_data(

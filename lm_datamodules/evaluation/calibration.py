@@ -14,7 +14,7 @@ from ..errors import UserError, check_choice, whole_number
 from ..sources.base import Source
 from ..sources.paths import PathsLike
 from ..tokenization import TokenizerLike, load_tokenizer
-from ..tokens.hub_corpus import HubCorpus
+from ..tokens.corpus import HubCorpus
 from .protocols import (
     C4_TRAIN,
     DrawnFromRows,

@@ -18,8 +18,7 @@ from ..reporting import counted
 from ..sources.base import Source
 from ..sources.derived import Joined
 from ..tokenization import Tokenizer, load_tokenizer
-from ..tokenization.loading import snapshot
-from ..tokenization.python_tokenizer import PythonTokenizer
+from ..tokenization.loading import PythonTokenizer, snapshot
 from ..tokens import Recipe, TokenStore, prepare_store
 from .texts import (
     WIKITEXT_TEST,

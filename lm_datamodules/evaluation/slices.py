@@ -15,7 +15,7 @@ from ..loading.mixture import mixture_of
 from ..sources.paths import PathsLike
 from ..tokenization import Tokenizer
 from ..tokens import TokenStore
-from ..tokens.hub_corpus import HubCorpus
+from ..tokens.corpus import HubCorpus
 from .protocols import (
     C4_VALIDATION,
     PAGES,

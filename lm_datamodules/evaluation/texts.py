@@ -20,9 +20,14 @@ from ..sources.objects import IterableSource
 from ..sources.paths import PathsLike, find_files
 from ..sources.text_file import TextOptions
 from ..tokenization import Tokenizer
-from ..tokenization.located import encode_located, spelling_table
-from ..tokenization.sizes import byte_ends, is_special, spelled_sizes
-from ..tokens.hub_corpus import HubCorpus
+from ..tokenization.located import (
+    byte_ends,
+    encode_located,
+    is_special,
+    spelled_sizes,
+    spelling_table,
+)
+from ..tokens.corpus import HubCorpus
 from .windows import Ints
 
 

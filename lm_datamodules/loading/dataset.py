@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from ..errors import UserError
 from ..reporting import counted
-from ..tokens.token_store import Stored
+from ..tokens.store import Stored
 from .batches import FORMATS, Batch, Ints, Request, TokenRows, cut_rows, rows_of
 from .order import ROW_BITS, Order
 from .source_rows import SourceRows

@@ -36,7 +36,7 @@ class DataSource:
 
     @property
     def splits(self) -> Collection[str]:
-        return self.corpus.portions
+        return self.corpus.split_ranges
 
     def layout(self, seed: int) -> Layout:
         options, bos, pad = self.options, None, 0

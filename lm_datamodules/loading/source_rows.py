@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from ..reporting import counted
 from ..tokens import TokenStore
-from ..tokens.labelled import fates_of
-from ..tokens.shard import TRAINED
-from ..tokens.token_store import Stored
+from ..tokens.record_encoder import drop_counts
+from ..tokens.store import TRAINED, Stored
 from .batches import Ints, TokenRows, read_rows
 from .cached_array import CachedArray
 from .chunking import BestFit, Chunking, Layout, PerDocument, Spans
@@ -130,9 +129,9 @@ class SourceRows:
         notes = [f"{counted(rows.dropped, 'token')} dropped, {padded}"]
         if self.is_chat and TRAINED in store.notes and len(store):
             notes.insert(0, f"{store.notes[TRAINED] / len(store):.1%} of the tokens trained")
-        if fates := fates_of(store.notes):
+        if dropped := drop_counts(store.notes):
             among = "" if TRAINED in store.notes else "of all that were read, "
-            notes.append(among + ", ".join(fates))
+            notes.append(among + ", ".join(dropped))
         if store.skipped:
             notes.append(f"{counted(store.skipped, 'empty row')} skipped")
         if store.filtered:

@@ -15,7 +15,7 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from ..errors import UserError, first_line
 from ..loading.ranks import tell
-from ..tokenization.adapters import adapter_base
+from ..tokenization.loading import adapter_base
 from .vocabulary import note_tokenizer_source
 
 _NAMES_SHOWN = 3

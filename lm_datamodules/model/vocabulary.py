@@ -15,7 +15,7 @@ from ..errors import UserError, first_line
 from ..loading.ranks import tell
 from ..sources.hub import once_per_job, patiently
 from ..tokenization import Tokenizer
-from ..tokenization.adapters import adapter_base
+from ..tokenization.loading import adapter_base
 from ..tokens import load_shared_tokenizer
 from .models import Model, embedding_size, submodules
 

@@ -15,12 +15,9 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from .base import Cut, Encoded, Resumed, Tokenizer
-from .cuts import find_cut_points, stages_of
+from .cuts import ProbedCuts, find_cut_points, stages_of
 from .fast import FastEncoder
-from .plain_words import PlainWords
-from .probed_cuts import ProbedCuts
-from .word_bounds import WordBounds
-from .words import WordEncoder, find_divider
+from .words import PlainWords, WordBounds, WordEncoder, find_divider
 
 _DECIDES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 # Byte-level BPE writes the bytes that do not print as the characters from 256 on.

@@ -1,20 +1,21 @@
 """From whatever the user passes as `tokenizer=` to a `Tokenizer`."""
 
 import copy
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import tokenizers
+import xxhash
 
+from ..cache import digest_of
 from ..errors import MissingFileError, UserError, first_line
-from .adapters import adapter_base, model_file
-from .base import Tokenizer
+from .base import Encoded, Tokenizer
 from .characters import ByteTokenizer
 from .json_tokenizer import JsonTokenizer
-from .python_tokenizer import PythonTokenizer
 
 # A Hub name, a folder, a tokenizer.json, "char", "byte", or a Transformers or `tokenizers` object.
 TokenizerLike: TypeAlias = str | os.PathLike[str] | Any
@@ -190,3 +191,85 @@ def _note_surroundings(tokenizer: Tokenizer, with_specials: list[int], *text: in
     tokenizer.suffix = tuple(with_specials[start + len(text) :])
     if tokenizer.prefix:
         tokenizer.bos_id = tokenizer.prefix[0]
+
+
+def model_file(name: str, file: str) -> str | None:
+    """The path of a file of a model's folder or Hub repository, if it can be had."""
+    from transformers.utils.hub import cached_file
+
+    if os.path.isfile(name := os.path.expanduser(name)):
+        return None
+    try:
+        path: str | None = cached_file(name, file)
+    except (OSError, ValueError):
+        return None
+    return path
+
+
+def adapter_base(name: str) -> str | None:
+    """The model that the adapter `name` goes on, or None if `name` is no adapter."""
+    if (path := model_file(name, "adapter_config.json")) is None:
+        return None
+    try:
+        base = json.loads(Path(path).read_bytes())["base_model_name_or_path"]
+    except (KeyError, TypeError, ValueError):
+        base = None
+    if not base or not isinstance(base, str):
+        raise UserError(
+            f'{path} names no base model. Set its "base_model_name_or_path" to the Hub name or '
+            "folder of the model that the adapter was trained on."
+        )
+    return base
+
+
+class PythonTokenizer(Tokenizer):
+    """A Transformers tokenizer whose rules are in Python code, such as ByT5's."""
+
+    def __init__(self, name: str, original: Any) -> None:
+        self.name = name
+        self._copy = copy.deepcopy(original)
+        self._options = {"add_special_tokens": False, "verbose": False}
+        self._vocab: dict[str, int] = original.get_vocab()
+        self.vocab_size = max(self._vocab.values()) + 1
+        self.digest = digest_of([self._vocab, *_rules(original)])
+
+    def encode_batch(self, texts: list[str]) -> Encoded:
+        if not texts:
+            return Encoded.from_lists([])
+        return Encoded.from_lists(self._copy(texts, **self._options)["input_ids"])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._copy.decode(list(ids)))
+
+    def token_to_id(self, token: str) -> int | None:
+        return self._vocab.get(token)
+
+    def special_texts(self) -> list[str]:
+        added = self._copy.added_tokens_decoder.values()
+        return sorted({*self._copy.all_special_tokens, *(t.content for t in added if t.special)})
+
+    def without_specials(self) -> Tokenizer:
+        plain = copy.copy(self)
+        plain._options = self._options | {"split_special_tokens": True}
+        return plain
+
+
+def _rules(tokenizer: Any) -> list[object]:
+    """All that can be seen of how it splits text: class, settings, merges and model."""
+    settings = {
+        key: value
+        for key, value in (tokenizer.init_kwargs | vars(tokenizer)).items()
+        if isinstance(value, bool | int | float | str) and not key.endswith(("_path", "_file"))
+    }
+    rules: list[object] = [
+        type(tokenizer).__qualname__,
+        settings,
+        repr(tokenizer.added_tokens_decoder),
+        list(getattr(tokenizer, "bpe_ranks", ())),
+    ]
+    if model := getattr(tokenizer, "sp_model", None):
+        rules.append(xxhash.xxh3_128_hexdigest(model.serialized_model_proto()))
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        spec = json.loads(backend.to_str())
+        rules += [spec[part] for part in ("normalizer", "pre_tokenizer", "model")]
+    return rules

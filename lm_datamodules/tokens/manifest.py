@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,9 +14,7 @@ from ..cache import read_json
 from ..errors import UserError
 from ..storage import Location, Region
 from .checks import AT_ONCE, Check, failing
-from .checksum import checksum, combine
-from .shard import Shard
-from .token_store import TokenStore
+from .store import Shard, TokenStore
 
 # A store with no loss mask is still written in format 1, which older versions read.
 FORMAT_VERSION = 2
@@ -151,3 +150,30 @@ class Manifest(msgspec.Struct, frozen=True):
         store = TokenStore(shards, self.source, checksum, skipped=skipped, filtered=filtered)
         store.notes = dict(notes)
         return store
+
+
+_MODULUS = 2**64
+_BASE = 0x9E3779B97F4A7C15
+# What a document's end adds to the value of its last token.
+_END = 0xD1B54A32D192ED03
+_POWERS = np.cumprod(np.array([1] + [_BASE] * (2**14 - 1), np.uint64))
+
+
+def checksum(tokens: NDArray[Any], ends: NDArray[np.int64]) -> int:
+    """A checksum of tokens and document ends that does not depend on where shards are cut.
+
+    It is the sum of `value * BASE**position` modulo 2**64, so pieces can be summed apart and
+    combined. It guards against accidents, not against attacks.
+    """
+    total = 0
+    for start in range(0, len(tokens), len(_POWERS)):
+        values = tokens[start : start + len(_POWERS)].astype(np.uint64)
+        first, last = ends.searchsorted([start + 1, start + len(values) + 1])
+        values[ends[first:last] - start - 1] += np.uint64(_END)
+        total = combine(total, int(values @ _POWERS[: len(values)]), start)
+    return total
+
+
+def combine(total: int, piece: int, position: int) -> int:
+    """Add the checksum of a piece that starts at `position`."""
+    return (total + piece * pow(_BASE, position, _MODULUS)) % _MODULUS

@@ -6,22 +6,38 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import numpy as np
 
 from ..cache import cache_root
 from ..errors import UserError
 from ..sources.contents import alphabet_of
+from ..sources.hub import has_other_ranks, once_per_job, patiently
 from ..sources.transform import Transform
-from ..tokenization import Tokenizer
+from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
 from ..tokenization.characters import CharTokenizer
-from . import Recipe, TokenStore, load_shared_tokenizer, prepare_store, sample_of
+from ..tokenization.loading import snapshot
+from .build import Recipe
 from .corpus import Corpus
-from .splits import Portion, portions_of
+from .encoder import Encoder
+from .prepare import prepare_store
+from .splits import SplitRange, sample_of, split_ranges_of
+from .store import TokenStore
 
 # Without a limit, holding out documents would read all of a corpus of any size.
 HELD_OUT_TOKENS = 10_000_000
 _DERIVED = {"derived": True}
+
+
+class Logger(Protocol):
+    """Logs a message in the name of a DataModule."""
+
+    name: str
+
+    def __call__(self, message: str, level: int = ...) -> None: ...
 
 
 class NoTokenizerError(UserError, AttributeError):
@@ -65,7 +81,7 @@ class TokenizedCorpus:
         make_corpus: Callable[[], Corpus],
         settings: Settings,
         tokenizers: dict[Any, Tokenizer],
-        say: Callable[..., None],
+        say: Logger,
     ) -> None:
         self.settings = settings
         self.say = say
@@ -73,21 +89,25 @@ class TokenizedCorpus:
         self._make_corpus = make_corpus
         # Those loaded so far, by this corpus or by others that are mixed with it.
         self._tokenizers = tokenizers
-        self._stores: dict[tuple[Portion, int | None], TokenStore] = {}
+        self._stores: dict[tuple[SplitRange, int | None], TokenStore] = {}
 
     @cached_property
     def corpus(self) -> Corpus:
         return self._make_corpus()
 
     @cached_property
-    def origins(self) -> Mapping[str, Any]:
-        return self.corpus._origins(self)
+    def sources(self) -> Mapping[str, Any]:
+        return self.corpus._sources(self)
 
     @cached_property
-    def portions(self) -> dict[str, Portion]:
+    def encoder(self) -> Encoder:
+        return self.corpus._encoder(self)
+
+    @cached_property
+    def split_ranges(self) -> dict[str, SplitRange]:
         if self.corpus._is_split and self.settings.split is None:
-            return {split: Portion(split) for split in self.origins}
-        return portions_of(self.origins, self.settings.split)
+            return {split: SplitRange(split) for split in self.sources}
+        return split_ranges_of(self.sources, self.settings.split)
 
     @cached_property
     def transform(self) -> Transform | None:
@@ -115,7 +135,7 @@ class TokenizedCorpus:
             lacks_bos = (settings.add_bos or settings.needs_bos) and not settings.bos_token
             needs_marker = bool(lacks_bos or (settings.add_eos and not settings.eos_token))
             with self._reading():
-                alphabet = alphabet_of(list(self.origins.values()), self.cache)
+                alphabet = alphabet_of(self.corpus._texts(self), self.cache)
             spec = CharTokenizer(alphabet, with_marker=needs_marker)
         if (spec, tokens) not in self._tokenizers:
             self._tokenizers[spec, tokens] = load_shared_tokenizer(spec, self.cache, *tokens)
@@ -124,7 +144,9 @@ class TokenizedCorpus:
     def refresh(self, lists_again: bool) -> None:
         """The files, or the repository's commit, may have changed since this object last looked."""
         self._stores = {key: store for key, store in self._stores.items() if store.is_temporary}
-        for name in ("corpus", "origins", "portions", "tokenizer") * lists_again:
+        for name in (
+            ("corpus", "sources", "split_ranges", "tokenizer", "encoder") if lists_again else ()
+        ):
             vars(self).pop(name, None)
 
     def build(self, recipe: Recipe, executor: Executor | None) -> TokenStore:
@@ -154,38 +176,55 @@ class TokenizedCorpus:
 
     def store(self, split: str, executor: Executor | None = None) -> TokenStore:
         """Open the split, building what the cache lacks."""
-        settings, portion = self.settings, self.portions[split]
-        is_cut = not portion.is_whole and self.corpus._cuts_tokens(settings.split_by)
+        settings, split_range = self.settings, self.split_ranges[split]
+        is_cut = not split_range.is_whole and self.corpus._cuts_tokens(settings.split_by)
         limit, is_sampled = settings.max_train_tokens, self.samples
         if split != "train":
-            for_held_out = None if portion.is_whole or is_cut else HELD_OUT_TOKENS
+            for_held_out = None if split_range.is_whole or is_cut else HELD_OUT_TOKENS
             limit = settings.max_eval_tokens or self.corpus._eval_tokens(for_held_out)
         if is_cut:
-            whole = self._tokens(Portion(portion.origin), None, executor)
-            store = whole.view(*portion.bounds(len(whole)))
+            whole = self._tokens(SplitRange(split_range.origin), None, executor)
+            store = self._by_position(whole, split_range)
         else:
-            store = self._tokens(portion, None if is_sampled else limit, executor)
+            store = self._tokens(split_range, None if is_sampled else limit, executor)
         if limit is not None and is_sampled and len(store) > limit:
             self.say(f"{split}: a sample from all {len(store):,} tokens.")
             draw = sample_of if settings.limit_by == "sample" else self.corpus._spread
             store = draw(store, limit, settings.split_seed)
         elif limit is not None and not is_sampled and len(store) >= limit:
-            store = store.view(0, limit)
+            store = self._first(store, limit)
             self.say(
                 f"{split}: only the first {limit:,} tokens. Set "
                 f"max_{'train' if split == 'train' else 'eval'}_tokens for more, or "
                 'limit_by="sample" to draw them from the whole split.'
             )
-        may_be_empty = self.corpus._is_split if portion.is_whole else settings.edition == 1
+        may_be_empty = self.corpus._is_split if split_range.is_whole else settings.edition == 1
         if not len(store) and (split == "train" or not may_be_empty):
             raise self._empty(split, store.label, executor)
         return store
 
+    def _by_position(self, whole: TokenStore, split_range: SplitRange) -> TokenStore:
+        if not self.corpus._keeps_records or not len(whole):
+            return whole.view(*split_range.bounds(len(whole)))
+        bounds = np.concatenate([[0], *whole.document_ends()])
+        first, stop = split_range.bounds(len(bounds) - 1)
+        return whole.view(int(bounds[first]), int(bounds[stop]))
+
+    def _first(self, store: TokenStore, limit: int) -> TokenStore:
+        if not self.corpus._keeps_records or len(store) == limit:
+            return store.view(0, limit)
+        if not (stop := store.document_at(limit)[0]):
+            raise UserError(
+                f"The first record of {store.label} is over the limit of {limit:,} tokens. "
+                "Raise max_train_tokens= or max_eval_tokens=."
+            )
+        return store.view(0, stop)
+
     def _empty(self, split: str, label: str, executor: Executor | None) -> UserError:
-        portion, is_chat = self.portions[split], self.corpus._is_chat
+        split_range, is_chat = self.split_ranges[split], self.corpus._is_chat
         what = "conversation" if is_chat else "text"
-        if portion.is_whole or (
-            split == "train" and not len(self._tokens(Portion("train"), None, executor))
+        if split_range.is_whole or (
+            split == "train" and not len(self._tokens(SplitRange("train"), None, executor))
         ):
             column = "" if is_chat else ", and that text_column= is right"
             return UserError(
@@ -198,11 +237,25 @@ class TokenizedCorpus:
             'split_by="position" to hold out its end.'
         )
 
-    def _tokens(self, portion: Portion, limit: int | None, executor: Executor | None) -> TokenStore:
-        if (portion, limit) not in self._stores:
+    def _tokens(
+        self, split_range: SplitRange, limit: int | None, executor: Executor | None
+    ) -> TokenStore:
+        if (split_range, limit) not in self._stores:
             with self._reading():
-                self._stores[portion, limit] = self.corpus._tokens(self, portion, limit, executor)
-        return self._stores[portion, limit]
+                self._stores[split_range, limit] = self.corpus._tokens(
+                    self, split_range, limit, executor
+                )
+        return self._stores[split_range, limit]
 
     def _reading(self) -> AbstractContextManager[None]:
         return self.transform.in_use() if self.transform else nullcontext()
+
+
+def load_shared_tokenizer(spec: TokenizerLike, cache: Path, *tokens: str | None) -> Tokenizer:
+    """As `load_tokenizer`, but one rank asks the Hub and the others take its snapshot."""
+    is_name = isinstance(spec, str) and spec not in ("byte", "char")
+    if is_name and not os.path.exists(os.path.expanduser(str(spec))) and has_other_ranks():
+        load = partial(load_tokenizer, spec)
+        # One that is written in Python has no snapshot, so each rank loads it.
+        spec = once_per_job(["tokenizer", spec], lambda: snapshot(patiently(load)), cache) or spec
+    return patiently(partial(load_tokenizer, spec, *tokens))

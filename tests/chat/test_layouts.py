@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lm_datamodules.chat import parse_conversation
-from lm_datamodules.tokens.labelled import BadRecord
+from lm_datamodules.tokens.record_encoder import BadRecord
 
 ASK, ANSWER = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
 PARTS = [{"type": "text", "text": "H", "image": None}, {"type": "text", "text": "i"}]

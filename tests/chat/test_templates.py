@@ -15,7 +15,7 @@ from lm_datamodules.chat import ChatEncoder, ChatTemplate, parse_conversation
 from lm_datamodules.errors import UserError
 from lm_datamodules.tokenization import load_tokenizer
 from lm_datamodules.tokenization.loading import snapshot
-from lm_datamodules.tokens.labelled import BadRecord
+from lm_datamodules.tokens.record_encoder import BadRecord
 
 from support.tokenizers import FAMILIES, small_tokenizer
 

@@ -7,7 +7,7 @@ import torch
 import lm_datamodules
 from lm_datamodules import C4DM, BabyLMDM, BookCorpusDM, Packed, TinyStoriesDM
 from lm_datamodules.datamodule import text
-from lm_datamodules.tokens import disk
+from lm_datamodules.tokens import prepare
 
 from support import digest, quiet_trainer, stream_of
 from support.tokenizers import backend
@@ -64,7 +64,7 @@ def test_a_held_out_split_of_a_big_corpus_stops_early(hub, monkeypatch):
 
 
 def test_a_big_build_says_its_size_and_checks_the_disk(hub, monkeypatch, caplog):
-    monkeypatch.setattr(disk, "_BIG", 1000)
+    monkeypatch.setattr(prepare, "_BIG", 1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(2000))
     with pytest.raises(ValueError, match="needs at least .* only 2.00kB free.*max_train_tokens="):
         C4DM(**BYTES).prepare_data()

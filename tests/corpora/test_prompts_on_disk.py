@@ -7,7 +7,7 @@ import pytest
 
 from lm_datamodules import PromptDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.tokens import prompt_spool
+from lm_datamodules.corpora import prompt_records
 
 from support.tokenizers import small_tokenizer
 
@@ -88,7 +88,7 @@ def write(path, records):
 def test_rows_counts_and_fingerprints_are_the_releases(case, form, tmp_path, caplog, monkeypatch):
     data = PAIRS
     if form != "list":
-        monkeypatch.setattr(prompt_spool, "TASK_BYTES", 20_000)
+        monkeypatch.setattr(prompt_records, "TASK_BYTES", 20_000)
         data = write(tmp_path / "a.jsonl", [{"prompt": p, "target": t} for p, t in PAIRS])
     assert observed(data, CASES[case], caplog) == RELEASED[case]
 

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lm_datamodules import Packed, TextFilesDM
+from lm_datamodules.corpora.prompt_records import texts_in
 from lm_datamodules.errors import UserError
 from lm_datamodules.sources import files, text_file, text_formats
-from lm_datamodules.sources.prompt_records import texts_in
 from lm_datamodules.sources.text_file import TextOptions
 from lm_datamodules.storage import locate
 

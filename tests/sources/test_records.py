@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 from datasets import Dataset
 
+from lm_datamodules.corpora.prompt_records import PromptRecords
 from lm_datamodules.errors import UserError
 from lm_datamodules.sources import files
 from lm_datamodules.sources.objects import source_of
-from lm_datamodules.sources.prompt_records import PromptRecords
 from lm_datamodules.sources.text_file import TextOptions
 from lm_datamodules.sources.transform import Transform, Transformed
 from lm_datamodules.storage import locate

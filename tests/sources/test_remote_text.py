@@ -17,7 +17,7 @@ from lm_datamodules import Packed, PromptDM, TextFilesDM
 from lm_datamodules.errors import UserError
 from lm_datamodules.evaluation.texts import open_files
 from lm_datamodules.sources import files
-from lm_datamodules.tokens.task import ShardTask
+from lm_datamodules.tokens.shard_writer import ShardTask
 
 from support import sentences, stream_of, write_jsonl
 

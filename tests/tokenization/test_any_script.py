@@ -11,7 +11,7 @@ from lm_datamodules import Packed, TextFilesDM
 from lm_datamodules.errors import UserError
 from lm_datamodules.tokenization import load_tokenizer
 from lm_datamodules.tokenization.base import Resumed
-from lm_datamodules.tokens import pieces
+from lm_datamodules.tokens import encoder
 
 from support import stream_of, write_jsonl
 from support.tokenizers import FAMILIES, backend
@@ -73,8 +73,8 @@ def stored(path, tokenizer):
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_SIZE", 500)
-    monkeypatch.setattr(pieces, "MAX_UNCUT_BYTES", 8000)
+    monkeypatch.setattr(encoder, "PIECE_SIZE", 500)
+    monkeypatch.setattr(encoder, "MAX_UNCUT_BYTES", 8000)
 
 
 @pytest.mark.usefixtures("small_limit")

@@ -13,7 +13,7 @@ import pytest
 from lm_datamodules import LMDataModule, Packed, TextFilesDM
 from lm_datamodules.sources import files
 from lm_datamodules.sources.text_file import TextFile
-from lm_datamodules.tokens import pieces
+from lm_datamodules.tokens import encoder
 
 from support import sentences, stream_of, write_jsonl
 from support.processes import finish, start
@@ -141,7 +141,7 @@ def test_rows_do_not_depend_on_shard_or_batch_size(tmp_path, monkeypatch, task_b
     texts = [f"w{number}" for number in range(1001)]
     whole = data_for(write_jsonl(tmp_path / "a.jsonl", texts)).train_dataset.identity()
     monkeypatch.setattr(files, "TASK_BYTES", task_bytes)
-    monkeypatch.setattr(pieces, "BATCH_SIZE", batch_size)
+    monkeypatch.setattr(encoder, "BATCH_SIZE", batch_size)
     data = data_for(write_jsonl(tmp_path / "b.jsonl", texts), cache_dir=tmp_path / "other")
     assert stream_of(data) == [id_ for text in texts for id_ in [*text.encode(), 256]]
     assert data.train_dataset.identity() == whole

@@ -49,7 +49,7 @@ def notes(tmp_path):
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr("lm_datamodules.tokens.export.shards._TOKENS_PER_COPY", 701)
+    monkeypatch.setattr("lm_datamodules.tokens.export._TOKENS_PER_COPY", 701)
 
 
 def plain(batch):

@@ -10,8 +10,8 @@ from lm_datamodules import Packed, TextFilesDM
 from lm_datamodules.errors import UserError
 from lm_datamodules.sources import contents, files
 from lm_datamodules.sources.text_file import TextFile
-from lm_datamodules.tokens import recognition
-from lm_datamodules.tokens.task import ShardTask
+from lm_datamodules.tokens import prepare
+from lm_datamodules.tokens.shard_writer import ShardTask
 
 from support import sentences, stream_of, write_jsonl
 
@@ -128,7 +128,7 @@ def test_a_limit_hashes_only_what_it_rests_on(corpus, monkeypatch, hashed):
 
 
 def test_a_limit_early_in_a_large_undivided_file_hashes_nothing(corpus, monkeypatch, hashed):
-    monkeypatch.setattr(recognition, "_CHEAP_BYTES", 100)
+    monkeypatch.setattr(prepare, "_CHEAP_BYTES", 100)
     assert tokens(corpus, max_train_tokens=10) == expected(TEXTS)[:10]
     assert not hashed
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lm_datamodules import BabyLMDM, MixtureDM, Packed, PromptDM, TextFilesDM, TokenFilesDM
 from lm_datamodules.tokens import TokenStore, sample_of
-from lm_datamodules.tokens.shard import Shard
+from lm_datamodules.tokens.store import Shard
 
 from support import sentences, stream_of, write_jsonl
 

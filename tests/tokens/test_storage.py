@@ -12,7 +12,7 @@ from lm_datamodules.loading.dataset import ChunkedDataset
 from lm_datamodules.sources.base import Part, Source
 from lm_datamodules.storage import Region, locate
 from lm_datamodules.tokenization import load_tokenizer
-from lm_datamodules.tokens import Recipe, pieces, prepare_store
+from lm_datamodules.tokens import Recipe, encoder, prepare_store
 
 
 def test_reading_and_writing(tmp_path):
@@ -78,7 +78,7 @@ class Listed(Source, Part):
     ],
 )
 def test_dropped_records(tmp_path, monkeypatch, batch_size, block, limit, text, skipped, filtered):
-    monkeypatch.setattr(pieces, "BATCH_SIZE", batch_size)
+    monkeypatch.setattr(encoder, "BATCH_SIZE", batch_size)
     recipe = Recipe(Listed(block), load_tokenizer("byte"), limit=limit)
     prepare_store(recipe, tmp_path)
     store = prepare_store(recipe, tmp_path)

@@ -10,7 +10,7 @@ from filelock import FileLock
 from lm_datamodules import Packed, TextFilesDM
 from lm_datamodules.cli.main import main
 from lm_datamodules.sources import files
-from lm_datamodules.tokens.task import ShardTask
+from lm_datamodules.tokens.shard_writer import ShardTask
 
 from support import sentences, stream_of, write_jsonl
 

@@ -1,4 +1,4 @@
-"""Shards as one stream of tokens."""
+"""Shards, and the store that reads them as one stream of tokens."""
 
 import copy
 import os
@@ -6,6 +6,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
@@ -15,8 +16,40 @@ from numpy.typing import NDArray
 
 from ..cache import digest_of
 from ..errors import UserError
-from ..storage import Location, ReadAhead, expect_random_reads, expect_reads, off_heap, part_of
-from .shard import TRAINED, Shard
+from ..storage import (
+    Location,
+    ReadAhead,
+    Region,
+    expect_random_reads,
+    expect_reads,
+    off_heap,
+    part_of,
+)
+
+# What a store's notes call the number of its targets, and of the records that were skipped.
+TRAINED, BAD = "trained", "bad"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A run of the token stream. Its arrays are picklable functions, called on first use."""
+
+    name: str
+    count: int
+    tokens: Callable[[], NDArray[Any]]
+    # Where documents end, in tokens from the shard's start, in order. None if nothing records it.
+    ends: Callable[[], NDArray[Any]] | None = None
+    # The number of those ends, if it is known without reading them.
+    documents: int | None = None
+    # A byte per token, 0 where the token is not a target. None if all are.
+    loss_mask: Callable[[], NDArray[Any]] | None = None
+    # Whether reading it waits on a network. If `tokens` is a region's view, the region says.
+    is_remote: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(region := getattr(self.tokens, "__self__", None), Region):
+            object.__setattr__(self, "is_remote", region.path.is_remote)
+
 
 # Linux allows a process 65,530 maps by default.
 _MAX_MAPS = 12_000
@@ -51,7 +84,7 @@ class Stored(NamedTuple):
 
 
 class TokenStore:
-    """Positions count tokens from the start of the stream, whichever shard they fall in."""
+    """Shards as one stream. Positions count tokens from its start, whichever shard they are in."""
 
     def __init__(
         self,

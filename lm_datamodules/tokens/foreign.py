@@ -1,23 +1,28 @@
-"""From the paths that a user gives to the token files of each split, and on to a store."""
+"""Other tools' token files: from the user's paths to the files of each split, and to a store."""
 
 import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
-from ...errors import UserError
-from ...reporting import counted
-from ...sources.paths import PathsLike, absolute, entries_of, find_files, location_of
-from ...split_names import SPLIT_OF_WORD
-from ...storage import Location, is_url, without_secrets
-from ..token_store import TokenStore
-from .detection import is_token_file, open_token_file
-from .fingerprint import fingerprint
-from .token_file import TokenFile, at_once
+from ..cache import digest_of
+from ..errors import UserError
+from ..reporting import counted
+from ..sources.paths import PathsLike, absolute, entries_of, find_files, location_of
+from ..split_names import SPLIT_OF_WORD
+from ..storage import Location, is_url, part_of, without_secrets
+from .foreign_formats import Head, TokenFile, at_once, is_token_file, open_token_file
+from .splits import SplitRange
+from .store import Shard, TokenStore
 
 
 def open_splits(
@@ -120,3 +125,65 @@ def _check_one_corpus(files: list[TokenFile], argument: str) -> None:
                 f"{argument} mixes different corpora: {both}. Name one or, if they do share a "
                 "tokenizer, pass a list with an entry for each."
             )
+
+
+_BLOCKS = 256
+_BLOCK_BYTES = 4096
+
+
+def fingerprint(files: Sequence[TokenFile]) -> str:
+    """Of each file's dtype, size and start, and of a fixed number of blocks from them all."""
+    digest = xxhash.xxh3_64()
+    for file in files:
+        digest.update(f"{file.dtype} {file.checksum.hex()};".encode())
+        for head in (file.head, *file.sidecars):
+            digest.update(f"{head.size}:".encode() + head.content)
+    # Sampled apart, or the indexes would be too small to be hit.
+    for heads in ([f.head for f in files], [head for f in files for head in f.sidecars]):
+        for block in _blocks(heads):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _blocks(heads: Sequence[Head]) -> Iterator[bytes]:
+    """Evenly spaced over the files end to end, or all there is if that is no more."""
+    bounds = [0, *accumulate(head.size for head in heads)]
+    wanted = [(head, [(0, head.size)]) for head in heads if head.size > len(head.content)]
+    if bounds[-1] > _BLOCKS * _BLOCK_BYTES:
+        starts = (block * (bounds[-1] - _BLOCK_BYTES) // (_BLOCKS - 1) for block in range(_BLOCKS))
+        wanted = [
+            (heads[at], [(start - bounds[at], _BLOCK_BYTES) for start in some])
+            for at, some in groupby(starts, lambda start: bisect_right(bounds, start) - 1)
+        ]
+    if wanted:
+        for blocks in at_once(lambda one: one[0].path.read_ranges(one[1]), wanted, heads[0].path):
+            yield from blocks
+
+
+def share_of_each(store: TokenStore, split_range: SplitRange, vocab_size: int | None) -> TokenStore:
+    """Unlike `TokenStore.select`, this reads no document ends until they are needed."""
+    shards = [_between(shard, *split_range.bounds(shard.count)) for shard in store.shards]
+    checksum = digest_of([store.fingerprint, str(split_range.low), str(split_range.high)])
+    share = TokenStore(shards, store.label, checksum, vocab_size=vocab_size)
+    share.index_files = store.index_files
+    return share
+
+
+def _between(shard: Shard, start: int, stop: int) -> Shard:
+    return replace(
+        shard,
+        count=stop - start,
+        tokens=partial(_slice, shard.tokens, start, stop),
+        ends=partial(_ends, shard.ends, start, stop) if shard.ends else None,
+        documents=None,
+        loss_mask=partial(_slice, shard.loss_mask, start, stop) if shard.loss_mask else None,
+    )
+
+
+def _slice(array: Callable[[], Any], start: int, stop: int) -> Any:
+    return part_of(array(), start, stop)
+
+
+def _ends(all_ends: Callable[[], Any], start: int, stop: int) -> NDArray[np.int64]:
+    ends = np.asarray(all_ends()).astype(np.int64, copy=False)
+    return np.asarray(np.append(ends[(start < ends) & (ends < stop)], stop) - start)

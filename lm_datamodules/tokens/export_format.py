@@ -1,24 +1,87 @@
-"""The export format (see docs/export.md), and opening one."""
+"""The export format (see docs/export.md): its manifest, and opening and verifying an export."""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NoReturn
 
 import msgspec
 import xxhash
 
-from ...cache import digest_of
-from ...errors import UserError
-from ...storage import Location, is_url, locate
-from ...tokenization import Tokenizer
-from ..checks import Check, failing
-from ..manifest import ShardRecord
-from ..token_store import TokenStore
-from .tokenizers import TOKENIZER_FILE, TokenizerRecord
+from ..cache import digest_of
+from ..errors import UserError
+from ..storage import Location, is_url, locate, without_secrets
+from ..tokenization import Tokenizer
+from ..tokenization.characters import ByteTokenizer, CharTokenizer
+from ..tokenization.json_tokenizer import JsonTokenizer
+from .checks import Check, failing, hash_of
+from .manifest import Manifest, ShardRecord
+from .store import TokenStore
+
+TOKENIZER_FILE = "tokenizer.json"
+_FIELDS = ("name", "digest", "vocab_size", "bos_id", "eos_id", "pad_id", "prefix", "suffix")
+
+
+class TokenizerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    kind: Literal["json", "byte", "char", "python"]
+    name: str
+    digest: str
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int | None
+    pad_id: int | None
+    prefix: tuple[int, ...]
+    suffix: tuple[int, ...]
+    split_special_tokens: bool = False
+    alphabet: str = ""
+
+    @staticmethod
+    def of(tokenizer: Tokenizer) -> "TokenizerRecord":
+        values = {field: getattr(tokenizer, field) for field in _FIELDS}
+        values["name"] = without_secrets(tokenizer.name)
+        if isinstance(tokenizer, JsonTokenizer):
+            values["split_special_tokens"] = tokenizer.split_special_tokens
+            return TokenizerRecord("json", **values)
+        if isinstance(tokenizer, CharTokenizer):
+            return TokenizerRecord("char", **values, alphabet="".join(tokenizer._pieces[:-1]))
+        is_byte = isinstance(tokenizer, ByteTokenizer)
+        return TokenizerRecord("byte" if is_byte else "python", **values)
+
+    def load(self, read_file: Callable[[], str]) -> Tokenizer:
+        tokenizer: Tokenizer
+        if self.kind == "json":
+            tokenizer = JsonTokenizer(self.name, read_file(), self.split_special_tokens)
+        elif self.kind == "char":
+            tokenizer = CharTokenizer(self.alphabet, self.vocab_size > len(self.alphabet))
+        else:
+            tokenizer = ByteTokenizer() if self.kind == "byte" else _OnlyIds()
+        for field in _FIELDS:
+            setattr(tokenizer, field, getattr(self, field))
+        return tokenizer
+
+
+def files_of(tokenizer: Tokenizer | None) -> dict[str, bytes]:
+    return {TOKENIZER_FILE: tokenizer.spec.encode()} if isinstance(tokenizer, JsonTokenizer) else {}
+
+
+class _OnlyIds(Tokenizer):
+    """All that training needs of a tokenizer that is code, which an export does not hold."""
+
+    def encode_batch(self, texts: list[str]) -> NoReturn:
+        raise UserError(
+            f"The tokenizer {self.name} is written in Python, so its export holds only its size "
+            "and special ids. To work with text, pass it as tokenizer=."
+        )
+
+    def decode(self, ids: Sequence[int]) -> NoReturn:
+        self.encode_batch([])
+
+    def token_to_id(self, token: str) -> NoReturn:
+        self.encode_batch([])
+
 
 FORMAT_VERSION = 1
 MANIFEST = "lm-datamodules.json"
@@ -162,3 +225,27 @@ def folder_at(place: str | os.PathLike[str], options: Mapping[str, Any] | None =
 
 def _damaged(file: Location) -> UserError:
     return UserError(f"{file} is missing or damaged. Copy it again, or export to a new folder.")
+
+
+def checks_of(folder: Location) -> Iterator[Check]:
+    """One for each file that the manifest in `folder` lists."""
+    if export := Export.at(folder):
+        for name, store in export.manifest.stores.items():
+            yield from store.checks(export.folder_of(name))
+        for name, digest in export.manifest.files.items():
+            yield Check(folder / name, partial(_file_matches, folder / name, digest))
+        for name in export.manifest.sources:
+            yield from checks_of(folder / name)
+    elif manifest := Manifest.read(folder):
+        yield from manifest.checks(folder)
+    elif (folder / STARTED).exists():
+        raise UserError(f"The export {folder} is unfinished. Run the export again to finish it.")
+    else:
+        raise UserError(
+            f"{folder} has no manifest that can be read. Pass the folder of an export, or the key "
+            "of a finished cache entry."
+        )
+
+
+def _file_matches(file: Location, expected: str) -> bool:
+    return hash_of(file, file.size()) == expected

@@ -1,23 +1,46 @@
-"""Prompts and their targets, from a list, files or a dataset."""
+"""Prompts and their targets, from a list, files or a dataset, checked and spooled to disk."""
 
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
+from itertools import islice, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..chat.layouts import LABELS, SETTINGS, TURNS, is_turns, label_fault
 from ..errors import UserError
+from ..sources.base import (
+    Block,
+    CutPoints,
+    Part,
+    Place,
+    Records,
+    Source,
+    checked,
+    even_divisions,
+    in_blocks,
+)
+from ..sources.columns import find_column, respelled, wrong_type
+from ..sources.derived import hash_falls_in, text_to_hash
+from ..sources.files import TASK_BYTES, FileSource
+from ..sources.formats import ROW_FORMATS, files_in, format_of, has_rows, is_packed_text, kind_of
+from ..sources.paths import StorageOptions, find_files, is_paths
+from ..sources.text_file import TextFile, TextOptions
+from ..sources.transform import Transform
 from ..storage import is_url, locate
-from .base import Block, CutPoints, Part, Place, Records, Source, checked, in_blocks
-from .columns import find_column, respelled, wrong_type
-from .files import FileSource
-from .formats import ROW_FORMATS, files_in, format_of, has_rows, is_packed_text, kind_of
-from .paths import StorageOptions, find_files, is_paths
-from .text_file import TextFile, TextOptions
-from .transform import Transform
-from .turns import LABELS, SETTINGS, TURNS, is_turns, label_fault
+from ..tokenization import Tokenizer
+from ..tokenization.characters import ByteTokenizer
+from ..tokens.build import Recipe
+from ..tokens.encoder import Selection
+from ..tokens.prepare import prepare_store
+from ..tokens.record_encoder import BadRecord, Example, RecordEncoder
+from ..tokens.store import Shard, TokenStore
 
 _OF_CONVERSATIONS = (*TURNS, *SETTINGS, *LABELS, "functions", "completion")
 
@@ -193,3 +216,111 @@ def _checked(row: Any, place: Place, columns: Sequence[str]) -> Record:
     if not record.prompt:
         raise UserError(f"{place()}: the prompt is empty. Fill it in, or remove the record.")
     return record
+
+
+CONVERSATIONS = "conversations"
+_RECORDS_AT_ONCE = 512
+
+
+class NotingInput(Transform):
+    """A transform that notes what holds its latest record out, for the spool to keep beside it."""
+
+    def __init__(self, transform: Transform, column: str) -> None:
+        self._transform, self._column = transform, column
+        self.latest = ""
+
+    def identity(self) -> object:
+        return {"of": self._transform.identity(), "notes": self._column}
+
+    def at(self, record: Any, place: Place) -> Any:
+        self.latest = text_to_hash(record, self._column)
+        return self._transform.at(record, place)
+
+
+@dataclass
+class Spool(Source, Part):
+    """The records of `given` whose numbers are in `span`, as JSON in a store of bytes.
+
+    So a transform runs once a record, and an iterable is read once, however many splits there are.
+    Cache keys hold this store's checksum, which lets prompts from a list be cached too.
+    """
+
+    given: PromptRecords
+    store: TokenStore
+    span: range
+    # With `NotingInput`: the bounds and the seed of the hashes of the inputs to keep.
+    hashes: tuple[Fraction, Fraction, int] | None = None
+
+    def __post_init__(self) -> None:
+        self.label = self.given.label
+        self.text_bytes = len(self.store) * len(self.span) // max(1, self.store.documents or 0)
+
+    @classmethod
+    def of(cls, given: PromptRecords, cache: Path) -> "Spool":
+        encoder = _AsJson(given.transform)
+        recipe = Recipe(encoder.select(given, Selection()), ByteTokenizer(), encoder)
+        store = prepare_store(recipe, cache)
+        return cls(given, store, range(store.documents or 0))
+
+    def identity(self) -> object:
+        identity = {"prompts": self.store.fingerprint, "span": [self.span.start, self.span.stop]}
+        return {**identity, "hashes": [*map(str, self.hashes)]} if self.hashes else identity
+
+    def parts(self, cut_points: CutPoints = None) -> list[Part]:
+        cuts = even_divisions(len(self.span), 1 + self.text_bytes // TASK_BYTES)
+        return [replace(self, span=self.span[a:b]) for a, b in pairwise([0, *cuts, len(self.span)])]
+
+    def read(self) -> Iterator[Block]:
+        records = (Record(**fields) for fields, _ in self.records())
+        return in_blocks(record.prompt_text + record.target for record in records)
+
+    def records(self) -> Records:
+        is_kept = self.hashes and hash_falls_in(*self.hashes)
+        for start in self.span[::_RECORDS_AT_ONCE]:
+            # One part was read, so there is one shard.
+            (shard,), stop = self.store.shards, min(start + _RECORDS_AT_ONCE, self.span.stop)
+            for number, content in enumerate(_documents(shard, start, stop), start):
+                given = (fields := json.loads(content)).pop("input", "")
+                if not is_kept or is_kept(given):
+                    yield fields, partial(self._place, number)
+
+    def _place(self, number: int) -> str:
+        """Found by reading the data again, since only an error asks."""
+        kept = (place for record, place in self.given.checked() if record is not None)
+        return next((at() for at in islice(kept, number, None)), f"{self.label}, record {number}")
+
+
+def _documents(shard: Shard, start: int, stop: int) -> list[bytes]:
+    """Through maps of their own, so that what was read does not stay resident."""
+    assert shard.ends is not None
+    bounds = [0] * (start == 0) + shard.ends()[max(0, start - 1) : stop].tolist()
+    tokens = shard.tokens()
+    return [tokens[a:b].astype(np.uint8).tobytes() for a, b in pairwise(bounds)]
+
+
+@dataclass
+class _AsJson(RecordEncoder):
+    transform: Transform | None
+
+    def description(self) -> object:
+        return "prompt records"
+
+    def parse(self, record: dict[str, Any]) -> dict[str, Any] | None:
+        if record and isinstance(self.transform, NotingInput):
+            return record | {"input": self.transform.latest}
+        return record or None
+
+    def split_text(self, parsed: dict[str, Any]) -> str:
+        raise NotImplementedError("A spool holds every record.")
+
+    def encode(self, parsed: list[Any], tokenizer: Tokenizer) -> list[Example | BadRecord]:
+        return [_as_example(record) for record in parsed]
+
+
+def _as_example(record: dict[str, Any]) -> Example | BadRecord:
+    try:
+        content = json.dumps(record, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        return BadRecord("this holds half of a surrogate pair. Remove it.")
+    note = None if isinstance(record["prompt"], str) else CONVERSATIONS
+    return Example(np.frombuffer(content, np.uint8), np.zeros(len(content), bool), note)
