@@ -19,7 +19,7 @@ class OrderedDataset(Dataset[Batch]):
     """
 
     def __init__(self, plan: Plan, batch_size: int, ranks: int) -> None:
-        self._plan, self._batch_size, self._ranks = plan, batch_size, ranks
+        self._plan, self._batch_size = plan, batch_size
         size = Pace.of(plan.order, ranks, batch_size).global_batch
         plan.schedule(plan.pace(ranks, batch_size))
         self._step_rows, self._steps = size, plan.order.epoch_rows // size
@@ -65,9 +65,11 @@ class OrderedDataset(Dataset[Batch]):
         """The rows of a batch. Batches are numbered rank by rank within each global one."""
         step, slot = divmod(batch, self._step_rows // self._batch_size)
         step += int(self._epoch) * self._steps
-        number, rank = divmod(slot, self._ranks)
-        (mine,) = self._plan.segment_at(step).shard(self._plan.order, range(step, step + 1), rank)
-        return rows_of(self._plan.dataset[mine[number]])
+        segment, first = self._plan.segment_at(step), slot * self._batch_size
+        whole = segment.whole(self._plan.order, step)
+        return rows_of(
+            self._plan.dataset[segment.part(whole, range(first, first + self._batch_size))]
+        )
 
 
 def _rows_of_every_step(plan: Plan, global_batch: int) -> int:

@@ -136,6 +136,10 @@ class EpochSegment:
         requests = map(Request, self._indices(order, self.batches(steps), rank))
         return iter(lambda: list(islice(requests, self.pace.accumulation)), [])
 
+    def part(self, whole: Request, rows: range) -> Request:
+        """These of a step's rows."""
+        return Request(whole.indices[rows.start : rows.stop])
+
     def skipping(self, first_step: int, stop_step: int) -> "EpochSegment":
         """The segment in which `first_step` takes the rows that `stop_step` would have."""
         here, there = self.cursor(first_step), self.cursor(stop_step)
@@ -239,7 +243,7 @@ class StageSegment:
         shares = [range(*bounds[slot : slot + 2]) for slot in range(rank, slots, self.ranks)]
         for step in steps:
             whole = self.whole(order, step)
-            yield [self._part(whole, share) for share in shares]
+            yield [self.part(whole, share) for share in shares]
 
     def steps_with(
         self, steps: range, position: int, tokens: range
@@ -254,7 +258,8 @@ class StageSegment:
             yield step, start - first, until - first
             start = until
 
-    def _part(self, whole: Request, rows: range) -> Request:
+    def part(self, whole: Request, rows: range) -> Request:
+        """These of a step's rows."""
         length, first, _ = whole.cut_at(self.long)
         if not rows:
             return Request(whole.indices[:1], Cut(length, 0, 1), is_padding=True)
