@@ -18,10 +18,10 @@ from .corpora.wikitext import WikiTextDM as WikiTextDM
 from .datamodule import LMDataModule as LMDataModule
 from .evaluation.calibration import calibration_samples as calibration_samples
 from .evaluation.calibration import load_slice as load_slice
-from .evaluation.callback import PerplexityCallback as PerplexityCallback
-from .evaluation.evaluate import evaluate_perplexity as evaluate_perplexity
 from .evaluation.metric import TokenPerplexity as TokenPerplexity
 from .evaluation.overlap import OverlapResult as OverlapResult
+from .evaluation.perplexity import PerplexityCallback as PerplexityCallback
+from .evaluation.perplexity import evaluate_perplexity as evaluate_perplexity
 from .evaluation.result import PerplexityResult as PerplexityResult
 from .evaluation.result import PerplexityResults as PerplexityResults
 from .evaluation.slices import Slice as Slice

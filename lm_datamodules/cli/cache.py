@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from filelock import Timeout
+from tabulate import tabulate
 
 from ..cache import cache_root, lock_for
 from ..errors import UserError
@@ -178,13 +179,11 @@ def _list(entries: list[Entry], root: Path) -> None:
     if not entries:
         print(printable(f"Nothing is cached in {root}."))
         return
-    table: list[tuple[str, ...]] = [_HEADER]
+    rows = []
     for entry in entries:
         used = f"{datetime.fromtimestamp(entry.last_use):%Y-%m-%d %H:%M}"
-        table.append((entry.key, format_bytes(entry.size), used, *map(printable, entry.describe())))
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append((entry.key, format_bytes(entry.size), used, *map(printable, entry.describe())))
+    print(tabulate(rows, _HEADER, "plain", disable_numparse=True))
     print(printable(f"{format_bytes(sum(entry.size for entry in entries))} in {root}"))
     print(_LAST_USE)
 

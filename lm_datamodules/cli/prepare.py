@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from ..datamodule import LMDataModule
 from ..errors import UserError, first_line
-from ..evaluation.callback import PerplexityCallback
+from ..evaluation.callback import ScoringCallback
 from ..model.pretrained import download_model
 from ..reporting import log, printable
 from .run_config import read_run
@@ -30,8 +30,8 @@ def main(argv: list[str]) -> None:
         else:
             raise UserError(f"{type(run.data).__name__} cannot use --scheduler. Leave it out.")
     for callback in run.callbacks:
-        if isinstance(callback, PerplexityCallback):
-            callback._prepare(run.data)
+        if isinstance(callback, ScoringCallback):
+            callback.prepare(run.data)
     model = run.model.get("init_args", {}).get("model")
     if not run.model.get("class_path", "").endswith(".CausalLM"):
         log.info("The data is ready.")

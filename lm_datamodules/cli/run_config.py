@@ -7,7 +7,6 @@ from argparse import ArgumentError
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
 from pkgutil import resolve_name
@@ -20,9 +19,6 @@ from lightning.pytorch import (
     LightningDataModule,
     LightningModule,
     Trainer,
-    callbacks,
-    loggers,
-    strategies,
 )
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
@@ -32,7 +28,7 @@ import lm_datamodules
 from ..corpora.mixture import migrated
 from ..datamodule import LMDataModule
 from ..errors import UserError
-from ..evaluation.callback import PerplexityCallback
+from ..evaluation.callback import ScoringCallback
 from ..model.causal_lm import CausalLM
 from ..model.checkpoints import read_checkpoint
 from ..model.vocabulary import has_tokenizer
@@ -167,7 +163,7 @@ class _RunReader(ConfigCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         assert isinstance(args, list)
         known = {action.dest.partition(".")[0] for action in parser._actions}
-        args, self._lacks_model = narrowed(args, known - {"optimizer", "lr_scheduler"})
+        args, self._lacks_model = narrowed(args, known - {*_OPTIMIZER_KEYS})
         super().parse_arguments(parser, args)
 
     def instantiate_classes(self) -> None:
@@ -181,11 +177,10 @@ class _RunReader(ConfigCLI):
         kind = config.get("model.class_path") or "CausalLM"
         if self._lacks_model or not kind.endswith("CausalLM"):
             _require_tokenizer(made.data)
-        callbacks = made.trainer.callbacks or []
         values = config.as_dict()
         self.run = RunConfig(
             data=made.data,
-            callbacks=callbacks if isinstance(callbacks, list) else [callbacks],
+            callbacks=_listed(made.trainer.callbacks),
             trainer=values["trainer"],
             model=values.get("model") or {},
             ckpt_path=config.ckpt_path and str(config.ckpt_path),
@@ -204,8 +199,10 @@ def _require_tokenizer(data: object) -> None:
         )
 
 
-_NEEDED_KEYS = ("data", "trainer", "seed_everything", "ckpt_path")
-_NEEDED_CALLBACKS = (PerplexityCallback, GradientAccumulationScheduler)
+# Every config that a LightningCLI saves has these, so none of its other keys is a slip for one.
+_SAVED_KEYS = ("seed_everything", "trainer", "data")
+_OPTIMIZER_KEYS = ("optimizer", "lr_scheduler")
+_NEEDED_CALLBACKS = (ScoringCallback, GradientAccumulationScheduler)
 
 
 def narrowed(argv: list[str], known: Collection[str]) -> tuple[list[str], bool]:
@@ -253,14 +250,18 @@ def _load(path: str) -> Any:
 def _needed(whole: dict[str, Any], known: Collection[str], edits_model: bool, path: str) -> Any:
     if isinstance(whole.get("fit"), dict):
         whole = whole["fit"]
-    # A likely typo stays, for the parser to refuse.
-    absent = [key for key in _NEEDED_KEYS if key not in whole]
-    config = {
-        key: value
-        for key, value in whole.items()
-        if re.split("[.+]", str(key))[0] in known or _resembles(key, absent)
-    }
-    if isinstance(model := config.get("model"), dict) and not _is_read(model, edits_model):
+    is_saved = all(key in whole for key in _SAVED_KEYS)
+    config = {}
+    for key, value in whole.items():
+        if (name := re.split("[.+]", str(key))[0]) in known:
+            config[key] = value
+        elif not is_saved and name not in _OPTIMIZER_KEYS:
+            raise UserError(
+                f"{path}: the key {key!r} is not known. Use {', '.join(_SAVED_KEYS)}, model and "
+                "ckpt_path. Keys of your own are passed over if the first three are all there."
+            )
+    model = config.get("model")
+    if isinstance(model, dict) and not _is_read(model, edits_model, is_saved):
         del config["model"]
     if unread := [str(key) for key in whole if key not in config]:
         log.info("Not read from %s: %s", printable(path), printable(", ".join(unread)))
@@ -269,27 +270,26 @@ def _needed(whole: dict[str, Any], known: Collection[str], edits_model: bool, pa
     return config
 
 
-def _is_read(model: dict[str, Any], is_edited: bool) -> bool:
+def _is_read(model: dict[str, Any], is_edited: bool, is_saved: bool) -> bool:
     """Whether it is meant as a `CausalLM`, or other arguments build on it."""
     if (name := model.get("class_path")) is not None:
-        if (found := _find(name)) is not None:
-            return found is CausalLM or is_edited
-        return _is_misspelled(name, ["CausalLM"])
+        is_ours = name == "CausalLM" or str(name).startswith("lm_datamodules.")
+        return is_ours or (is_edited and _find(name) is not None)
     keys, own = model.get("init_args") or model, inspect.signature(CausalLM).parameters
-    return all(_resembles(key, own) for key in keys) and any(_resembles(k, ["model"]) for k in keys)
+    return "model" in keys and (not is_saved or all(key in own for key in keys))
 
 
 def _needed_of_trainer(whole: dict[str, Any]) -> dict[str, Any]:
     trainer = dict(whole)
     for key in ("logger", "profiler", "plugins"):
-        if any(_find(_name_of(one)) is None for one in _listed(trainer.get(key)) if one):
+        if any(map(_cannot_import, _listed(trainer.get(key)))):
             del trainer[key]
     for key in ("callbacks", "callbacks+"):
         given = _listed(trainer.get(key))
         if len(kept := list(filter(_is_needed_callback, given))) < len(given):
             trainer[key] = kept
     strategy = trainer.get("strategy")
-    if isinstance(strategy, dict) and _cannot_import(strategy.get("class_path")):
+    if isinstance(strategy, dict) and _cannot_import(strategy):
         size = (strategy.get("init_args") or {}).get("data_parallel_size")
         parallel = {
             "class_path": "ModelParallelStrategy",
@@ -300,17 +300,20 @@ def _needed_of_trainer(whole: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_needed_callback(callback: Any) -> bool:
-    name = _name_of(callback)
-    if (found := _find(name)) is not None:
+    if (found := _find(name := _name_of(callback))) is not None:
         return issubclass(found, _NEEDED_CALLBACKS) or found.__module__.startswith("lightning.")
-    names = [kind.__name__ for kind in _NEEDED_CALLBACKS]
-    if _is_misspelled(name, names):
-        raise UserError(f"There is no callback {name!r}. Check its name, as in {names[0]}.")
-    return not _cannot_import(name)
+    if _is_name(name) and ("." not in name or name.startswith("lm_datamodules.")):
+        ours = [one for one in lm_datamodules.__all__ if one.endswith("Callback")]
+        known = ", ".join(names := [*ours, *callbacks.__all__])
+        if name not in names:
+            raise UserError(f"There is no callback {name!r}. Give a full path, or one of {known}.")
+    return not _cannot_import(callback)
 
 
-def _cannot_import(name: Any) -> bool:
-    if not _is_name(name) or _find(name) is not None:
+def _cannot_import(spec: Any) -> bool:
+    """Whether its module is missing here. Short names and ours are the parser's to check."""
+    name = _name_of(spec)
+    if not _is_name(name) or "." not in name or name.startswith("lm_datamodules.") or _find(name):
         return False
     log.info("Not read, since it cannot be imported: %s", name)
     return True
@@ -327,30 +330,10 @@ def _with_class(data: dict[str, Any], name: str | None, path: str) -> dict[str, 
 
 
 def _find(name: Any) -> type | None:
-    if not _is_name(name):
-        return None
-    if "." not in name:
-        own = {"CausalLM": CausalLM, "PerplexityCallback": PerplexityCallback}
-        parts = (getattr(module, name, None) for module in (callbacks, loggers, strategies))
-        found = own.get(name) or next(filter(None, parts), None)
-    else:
-        try:
-            found = resolve_name(name)
-        except (ImportError, AttributeError, ValueError):
-            return None
-    return found if isinstance(found, type) else None
-
-
-def _is_misspelled(name: Any, short_names: list[str]) -> bool:
-    if str(name).startswith("lm_datamodules."):
-        return True
-    # `MyCausalLM` is a class of the user's own.
-    is_longer = any(short in str(name) for short in short_names)
-    return "." not in str(name) and not is_longer and _resembles(name, short_names)
-
-
-def _resembles(word: object, words: Collection[str]) -> bool:
-    return bool(get_close_matches(str(word), words, cutoff=0.75))
+    with suppress(ImportError, AttributeError, ValueError):
+        if _is_name(name) and "." in name and isinstance(found := resolve_name(name), type):
+            return found
+    return None
 
 
 def _is_name(value: Any) -> bool:

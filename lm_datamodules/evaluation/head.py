@@ -1,4 +1,4 @@
-"""Logits that are never built whole, unless something needs them so.
+"""A model's losses and divergences, with its head applied in tiles so that no logits are built.
 
 `DeferredLogits` stands in for a linear head's output and notes what the model goes on to do with
 it. Arithmetic that treats every logit alike, such as scaling and soft-capping, is replayed on each
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import UserError
 from ..loading.batches import IGNORED
 from ..model.losses import in_float64, precise_losses
-from ..model.models import Logits, Model, is_sharded, linear_head
+from ..model.models import Logits, LogitsFn, Model, is_sharded, linear_head
 
 # Positions by token ids. A CPU's tile stays in its cache, and a GPU's hides the kernel launches.
 _CPU_TILE = (1024, 512)
@@ -38,7 +38,7 @@ _METADATA = {
 } | {Tensor.size, Tensor.dim, Tensor.is_floating_point, torch.is_floating_point}
 
 
-def tile_shape(device: torch.device) -> tuple[int, int]:
+def _tile_shape(device: torch.device) -> tuple[int, int]:
     return _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
 
 
@@ -62,14 +62,14 @@ class Projection:
 
     def losses(self, targets: Tensor) -> Tensor:
         """The loss of each target in `[rows, positions]`, and 0 where it is ignored."""
-        positions, ids = tile_shape(self.hidden.device)
-        losses = torch.zeros_like(targets, dtype=self._loss_dtype())
+        positions, ids = _tile_shape(device := self.hidden.device)
+        losses = torch.zeros_like(targets, dtype=self._loss_dtype(), device=device)
         # No tile spans two windows, so the batch size cannot change how sums are rounded.
-        for hidden, wanted, row in zip(self.hidden, targets, losses, strict=True):
+        for hidden, wanted, row in zip(self.hidden, targets.to(device), losses, strict=True):
             for scored in (wanted != IGNORED).nonzero()[:, 0].split(positions):
                 if len(scored):
                     row[scored] = self._online_losses(hidden[scored], wanted[scored], ids)
-        return losses
+        return losses.to(targets.device)
 
     def _loss_dtype(self) -> torch.dtype:
         return torch.promote_types(self.logits(self.hidden[:0], slice(1)).dtype, torch.float32)
@@ -165,24 +165,27 @@ def _is_scalar(value: object) -> bool:
 _CHECKED_POSITIONS = 8
 
 
-class TiledLosses:
-    """A `LossFn` whose memory does not grow with window × vocabulary.
+class TiledModel:
+    """A model's logits and losses, in memory that does not grow with window × vocabulary.
 
     The model's own forward runs, but its head returns `DeferredLogits`. The first call checks that
     against the untouched model. The check takes two short passes whatever it finds, and every
-    batch takes one, so the ranks of a sharded model stay in step.
+    batch takes one, so the ranks of a sharded model stay in step. A `logits_fn` is called once a
+    batch, untouched.
     """
 
-    def __init__(self, model: Model, logits: Logits) -> None:
-        self._logits = logits
-        self._head = linear_head(model)
+    def __init__(self, model: Model, logits_fn: LogitsFn | None = None) -> None:
+        self._logits = Logits(model, logits_fn)
+        self._head = None if logits_fn else linear_head(model)
         self._is_sharded = is_sharded(model)
         self._is_checked = False
 
-    def __call__(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        logits = self.logits(inputs)
-        losses = _tiled_losses(logits, targets)
-        return whole_losses(logits, targets) if losses is None else losses
+    def losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each target, and 0 where it is ignored."""
+        _check_targets(logits := self.logits(inputs), targets)
+        if _is_deferred(logits):
+            return logits.projection.losses(targets)
+        return precise_losses(logits, targets)
 
     def logits(self, inputs: Tensor) -> Tensor:
         """`DeferredLogits` where they give the same numbers, and otherwise the real ones."""
@@ -209,11 +212,11 @@ class TiledLosses:
             try:
                 with self._deferring(head):
                     deferred = self._logits(ids)
-                losses = _tiled_losses(deferred, targets)
+                if not _is_deferred(deferred):
+                    return False
+                losses = deferred.projection.losses(targets)
             except Exception:
                 return False  # The untouched model ran, so it is the stand-in that it cannot take.
-        if losses is None:
-            return False
         # Another order of addition moves a logit by a few units in its last place.
         precision = max(torch.finfo(dtype).eps for dtype in (own.dtype, _compute_dtype(head)))
         error = 4 * precision * own.nan_to_num(neginf=0).abs().max().item()
@@ -240,13 +243,7 @@ class TiledLosses:
             del vars(head)["forward"]
 
 
-def whole_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """The plain path: losses from the logits of a whole batch."""
-    check_targets(logits, targets)
-    return precise_losses(logits, targets)
-
-
-def check_targets(logits: Tensor, targets: Tensor, role: str = "model") -> None:
+def _check_targets(logits: Tensor, targets: Tensor, role: str = "model") -> None:
     if (largest := int(targets.max())) >= logits.shape[-1]:
         raise UserError(
             f"The text has the token id {largest:,}, but the {role} gives logits for only "
@@ -254,13 +251,8 @@ def check_targets(logits: Tensor, targets: Tensor, role: str = "model") -> None:
         )
 
 
-def _tiled_losses(logits: Tensor, targets: Tensor) -> Tensor | None:
-    """None if the logits were built after all, or lack a target, which the plain path reports."""
-    if not isinstance(logits, DeferredLogits) or logits.whole is not None:
-        return None
-    if targets.max() >= logits.shape[-1]:
-        return None
-    return logits.projection.losses(targets.to(logits.device)).to(targets.device)
+def _is_deferred(logits: Tensor) -> TypeGuard[DeferredLogits]:
+    return isinstance(logits, DeferredLogits) and logits.whole is None
 
 
 def _compute_dtype(head: nn.Linear) -> torch.dtype:
@@ -279,9 +271,9 @@ def compare(logits: Tensor, reference: Tensor, targets: Tensor) -> Tensor:
     Each loss is over all of that model's ids, as it is with no reference. The other two are over
     the ids that both models have, since the rest is padding.
     """
-    check_targets(logits, targets)
-    check_targets(reference, targets, "reference")
-    positions, width = tile_shape(targets.device)
+    _check_targets(logits, targets)
+    _check_targets(reference, targets, "reference")
+    positions, width = _tile_shape(targets.device)
     found = in_float64(torch.zeros(*targets.shape, 4, device=targets.device))
     with torch.autocast(targets.device.type, enabled=False):
         for row, wanted in enumerate(targets):
@@ -298,7 +290,7 @@ def compare(logits: Tensor, reference: Tensor, targets: Tensor) -> Tensor:
 
 def _tiles(logits: Tensor, row: int, positions: Tensor) -> _Tiles:
     positions = positions.to(logits.device)
-    if isinstance(logits, DeferredLogits) and logits.whole is None:
+    if _is_deferred(logits):
         return partial(logits.projection.logits, logits.projection.hidden[row, positions])
     return lambda ids: logits[row, :, ids][positions]
 

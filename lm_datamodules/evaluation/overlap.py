@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..cache import cache_root, digest_of, make_cache_folder, read_json, write_json
 from ..errors import UserError, whole_number
 from ..loading.lookup import Steps
-from ..loading.mixture import mixture_of
+from ..loading.mixture import Mixture, mixture_of
 from ..loading.plan import Plan
 from ..reporting import counted, printable
 from ..tokenization import Tokenizer
@@ -257,15 +257,24 @@ def overlap_of(
 ) -> dict[str, OverlapResult]:
     n = whole_number("n", n)
     texts = _texts(data, slices, cache_root(data.cache_dir))
-    tokenizer = data._mixture.known_tokenizer
+    tokenizer = _mixture(data).known_tokenizer
     decode = str if tokenizer is None else tokenizer.decode
     return measure(
         texts, stores_of(data), n, executor, _WORST, Steps(plan) if plan else None, decode
     )
 
 
+def _mixture(data: object) -> Mixture:
+    if (mixture := mixture_of(data)) is None:
+        raise UserError(
+            "check_overlap=True needs the training tokens. Give the Trainer an LMDataModule as "
+            "datamodule=, or leave check_overlap out."
+        )
+    return mixture
+
+
 def stores_of(data: Any, split: str = "train") -> dict[str, TokenStore]:
-    return {name: rows.store for name, rows in data._mixture.dataset(split).by_source.items()}
+    return {name: rows.store for name, rows in _mixture(data).dataset(split).by_source.items()}
 
 
 def warn_of_overlap(
@@ -273,19 +282,13 @@ def warn_of_overlap(
     slices: Any,
     tokenizer: Tokenizer,
     cache: Path,
-    *,
-    seq_len: int | None = None,
-    max_windows: int | None = None,
-) -> dict[str, OverlapResult]:
+    seq_len: int | None,
+    max_windows: int | None,
+) -> None:
     """Warn of each slice that the training data overlaps. The figures are kept in `cache`."""
-    if mixture_of(datamodule) is None:
-        raise UserError(
-            "check_overlap=True needs the training tokens. Give the Trainer an LMDataModule as "
-            "datamodule=, or leave check_overlap out."
-        )
+    stores = stores_of(datamodule)
     # The slices must be in the ids of the training data, whatever the model reads.
     texts = _texts(datamodule, slices, cache, tokenizer, seq_len, max_windows)
-    stores = stores_of(datamodule)
     sought = [
         hashlib.sha256(b"".join(map(np.ndarray.tobytes, t))).hexdigest() for t in texts.values()
     ]
@@ -295,15 +298,13 @@ def warn_of_overlap(
         with suppress(OSError):  # a cache that is read-only
             make_cache_folder(path.parent)
             write_json(path, counts)
-    results = {name: OverlapResult(name, _N, *pair) for name, pair in counts.items()}
-    for result in results.values():
-        if result.matched:
+    for name, pair in counts.items():
+        if (result := OverlapResult(name, _N, *pair)).matched:
             warnings.warn(
                 f"Slice {result} Its perplexity may be too low. For the passages, call "
                 "data.overlap() or run `lm-datamodules overlap`.",
                 stacklevel=1,
             )
-    return results
 
 
 def _texts(
@@ -348,10 +349,8 @@ def _read(
                 name = f"{one.name}/{source}" if source else one.name
                 yield name, _whole(name, store)
         return
-    tokenizer, protocol = (
-        data._mixture.known_tokenizer or fallback or data._tokenizer,
-        one._protocol(data),
-    )
+    mixture, protocol = _mixture(data), one._protocol(data)
+    tokenizer = mixture.known_tokenizer or fallback or mixture.tokenizer
     prepared = protocol.prepare(tokenizer, cache)
     if one.name not in SLICES:
         yield one.name, _whole(one.name, prepared.store)
@@ -359,8 +358,7 @@ def _read(
     request = Request(seq_len or protocol.default_seq_len(None), max_windows)
     windows = protocol.cut(prepared, tokenizer, request).windows
     scored = np.zeros(len(windows.tokens), bool)
-    for start, stop in zip(windows.starts + windows.scored_from, windows.stops, strict=True):
-        scored[start:stop] = True
+    scored[windows.targets()[1]] = True
     yield one.name, Sought(windows.tokens.astype(np.uint32), scored)
 
 

@@ -93,13 +93,6 @@ class Protocol(ABC):
     @abstractmethod
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut: ...
 
-    def refuse_stride(self, stride: int | None) -> None:
-        if stride and not self.slides:
-            raise UserError(
-                f'"{self.name}" places its own windows, so it takes no stride. Score it apart, '
-                "with stride=None."
-            )
-
     def documents(self, prepared: Prepared, pieces: Sequence[Piece], **how: Any) -> Documents:
         """Groups are read now, so that a wrong column is found before any scoring."""
         source = prepared.source
@@ -228,7 +221,6 @@ class DrawnFromRows(Protocol):
         return Prepared(store, origin, source=source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
-        self.refuse_stride(request.stride)
         seq_len, bounds = request.seq_len, document_bounds(prepared.store)
         lengths = np.diff(bounds) + len(tokenizer.prefix) + len(tokenizer.suffix)
         if (longest := lengths.max(initial=0)) <= seq_len:
@@ -291,7 +283,6 @@ class Harness(Protocol):
         return Prepared(store, origin, _bytes_and_words(source, cache), source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
-        self.refuse_stride(request.stride)
         context = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
         if context is None:
             raise UserError(
@@ -361,7 +352,6 @@ class LlamaCpp(Protocol):
         return Prepared(store, origin, source=source)
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
-        self.refuse_stride(request.stride)
         seq_len = whole_number("seq_len", request.seq_len, minimum=3)
         tokens = prepared.store.read(0, len(prepared.store))
         bos = tokenizer.bos_id if tokenizer.prefix else None

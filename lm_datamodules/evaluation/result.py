@@ -3,31 +3,44 @@
 import json
 import math
 import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
-import torch
+from tabulate import tabulate
 
 from ..errors import UserError
-from .breakdown import Breakdown, GroupScore, Passage
-from .intervals import clustered_mean
-from .protocols import Cut, Request
-from .provenance import Provenance, versions
-from .scorer import Scores
-from .table import aligned, shown
-from .texts import Origin
-from .windows import Ints
+from ..terminal import printable
+from ..tokenization import Tokenizer
+from .breakdown import Breakdown, GroupScore, Passage, exp
+from .protocols import Cut
+from .windows import Floats
 
-
-class Setting(NamedTuple):
-    """How a slice's windows came about."""
-
-    name: str
-    origin: Origin
-    request: Request
-    tokenizer: str
+# The columns of a table for reading, and their formats. Text has none.
+_COLUMNS = {
+    "model": "",
+    "slice": "",
+    "group": "",
+    "perplexity": ".4f",
+    "loss": ".4f",
+    "loss_interval": ".4f",
+    "word_perplexity": ".4f",
+    "bits_per_byte": ".4f",
+    "loss_difference": "+.6f",
+    "loss_difference_interval": "+.6f",
+    "kl": ".4g",
+    "kl_p99": ".4g",
+    "top1_agreement": ".2%",
+    "tokens": ",",
+    "seq_len": "d",
+    "stride": "d",
+    "digest": "",
+}
+# What Markdown could act on. An underscore inside a word is safe.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$@#:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 
 
 @dataclass(frozen=True)
@@ -129,95 +142,12 @@ class PerplexityResult:
     def __str__(self) -> str:
         return str(PerplexityResults({self.slice: self}))
 
-    @classmethod
-    def _from_scores(
-        cls,
-        sums: Scores,
-        setting: Setting,
-        cut: Cut,
-        parts: Breakdown,
-        provenance: Provenance,
-        batch_size: int,
-    ) -> Self:
-        windows = cut.windows
-        count = windows.targets
-        loss = sums.loss / count
-        spread = max(sums.squares / count - loss * loss, 0.0)
-        size, words = cut.bytes_and_words or (None, None)
-        scored_bytes = size or parts.bytes
-        mean = clustered_mean(sums.window_sums(sums.losses), sums.counts, parts.clusters)
-        return cls(
-            slice=setting.name,
-            perplexity=_exp(loss),
-            loss=loss,
-            loss_stderr=math.sqrt(spread / (count - 1)) if count > 1 else math.nan,
-            tokens=count,
-            word_perplexity=_exp(sums.loss / words) if words else None,
-            byte_perplexity=_exp(sums.loss / size) if size else None,
-            bits_per_byte=sums.loss / scored_bytes / math.log(2) if scored_bytes else None,
-            windows=len(windows),
-            seq_len=windows.seq_len,
-            stride=setting.request.stride,
-            max_windows=setting.request.max_windows,
-            start_with_bos=windows.bos is not None,
-            repo=setting.origin.repo,
-            revision=setting.origin.revision,
-            tokenizer=setting.tokenizer,
-            digest=windows.digest(),
-            loss_interval=mean.interval,
-            loss_by_position=parts.loss_by_position,
-            by_group=parts.by_group,
-            _parts=parts,
-            batch_size=batch_size,
-            versions=versions(),
-            **provenance._asdict(),
-            **_comparison(sums, parts.clusters),
-        )
-
-
-def _comparison(scores: Scores, clusters: Ints) -> dict[str, Any]:
-    if scores.reference_losses is None or scores.kl is None or scores.agreement is None:
-        return {}
-    with np.errstate(invalid="ignore"):  # The caller says what is wrong.
-        differences = scores.window_sums(scores.losses - scores.reference_losses)
-        median, p99 = np.quantile(scores.kl, [0.5, 0.99]).tolist()
-    difference = clustered_mean(differences, scores.counts, clusters)
-    return {
-        "kl": float(scores.kl.mean()),
-        "kl_median": median,
-        "kl_p99": p99,
-        "kl_max": float(scores.kl.max()),
-        "top1_agreement": float(scores.agreement.mean()),
-        "loss_difference": difference.mean,
-        "loss_difference_stderr": difference.stderr,
-        "loss_difference_interval": difference.interval,
-    }
-
-
-# The table's fields and their formats. One that no result has is left out.
-_COLUMNS = {
-    "slice": "",
-    "perplexity": ".4f",
-    "loss": ".4f",
-    "loss_interval": ".4f",
-    "word_perplexity": ".4f",
-    "bits_per_byte": ".4f",
-    "kl": ".6f",
-    "top1_agreement": ".4f",
-    "loss_difference": "+.6f",
-    "loss_difference_interval": "+.6f",
-    "tokens": ",",
-    "seq_len": "d",
-    "stride": "d",
-    "digest": "",
-}
-
 
 class PerplexityResults(dict[str, PerplexityResult]):
     """A dict of results by slice. `print` shows it as a table."""
 
     def __str__(self) -> str:
-        return aligned(shown([vars(result) for result in self.values()], _COLUMNS), _COLUMNS)
+        return table([vars(result) | {"model": None} for result in self.values()])
 
     def to_json(self) -> str:
         """Every field of each result, by slice. JSON has no infinity or NaN, so those are null."""
@@ -244,6 +174,65 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _exp(value: float) -> float:
-    # math.exp would raise on a model that has diverged.
-    return torch.tensor(value, dtype=torch.float64).exp().item()
+def result_of(
+    scores: Floats, cut: Cut, tokenizer: Tokenizer, fields: Mapping[str, Any]
+) -> PerplexityResult:
+    """From what `score` gave for the cut's windows, and the fields that say how it was made."""
+    windows, losses = cut.windows, scores[0]
+    parts, total, count = Breakdown(cut, tokenizer, losses), float(losses.sum()), len(losses)
+    loss = total / count
+    spread = max(float(np.square(losses).sum()) / count - loss * loss, 0.0)
+    size, words = cut.bytes_and_words or (None, None)
+    scored_bytes = size or parts.bytes
+    return PerplexityResult(
+        perplexity=exp(loss),
+        loss=loss,
+        loss_stderr=math.sqrt(spread / (count - 1)) if count > 1 else math.nan,
+        tokens=count,
+        word_perplexity=exp(total / words) if words else None,
+        byte_perplexity=exp(total / size) if size else None,
+        bits_per_byte=total / scored_bytes / math.log(2) if scored_bytes else None,
+        windows=len(windows),
+        seq_len=windows.seq_len,
+        start_with_bos=windows.bos is not None,
+        digest=windows.digest(),
+        loss_interval=parts.estimate(losses).interval,
+        loss_by_position=parts.loss_by_position,
+        by_group=parts.by_group,
+        _parts=parts,
+        **fields,
+        **(_comparison(scores, parts) if len(scores) > 1 else {}),
+    )
+
+
+def _comparison(scores: Floats, parts: Breakdown) -> dict[str, Any]:
+    losses, reference_losses, kl, agreement = scores
+    with np.errstate(invalid="ignore"):  # The caller says what is wrong.
+        difference = parts.estimate(losses - reference_losses)
+        median, p99 = np.quantile(kl, [0.5, 0.99]).tolist()
+    return {
+        "kl": float(kl.mean()),
+        "kl_median": median,
+        "kl_p99": p99,
+        "kl_max": float(kl.max()),
+        "top1_agreement": float(agreement.mean()),
+        "loss_difference": difference.mean,
+        "loss_difference_stderr": difference.stderr,
+        "loss_difference_interval": difference.interval,
+    }
+
+
+def table(rows: Sequence[Mapping[str, Any]], markdown: bool = False) -> str:
+    """The fields of results as a table, without the columns that no row has."""
+    names = [name for name in _COLUMNS if any(row.get(name) is not None for row in rows)]
+    cells = [[_cell(row.get(name), _COLUMNS[name], markdown) for name in names] for row in rows]
+    sides = ["right" if _COLUMNS[name] else "left" for name in names]
+    style = "pipe" if markdown else "plain"
+    return tabulate(cells, names, style, disable_numparse=True, colalign=sides)
+
+
+def _cell(value: Any, spec: str, markdown: bool) -> str:
+    if isinstance(value, list):
+        return " to ".join(format(end, spec) for end in value)
+    text = "-" if value is None else printable(format(value, spec))
+    return _MARKUP.sub(r"\\\g<0>", text) if markdown else text

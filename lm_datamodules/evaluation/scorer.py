@@ -1,26 +1,42 @@
-"""The one scorer: a model's losses over windows, on any number of ranks."""
+"""The set-up for scoring a model, in a Trainer or with none, on any number of ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from lightning.pytorch import Trainer
 from torch import Tensor
 
+from ..errors import UserError
+from ..lightning_internals import call_in_strategy
 from ..loading.batches import IGNORED
 from ..model.losses import in_float64
-from ..model.models import Logits, LogitsFn, Model
-from ..model.models import evaluating as evaluating
+from ..model.models import (
+    LogitsFn,
+    Model,
+    check_model,
+    context_length,
+    device_of,
+    evaluating,
+    name_of,
+    precision_of,
+)
+from ..model.vocabulary import check_vocabulary
 from ..reporting import progress_bar
-from .head import TiledLosses, compare, whole_losses
-from .windows import Ints, Windows
+from ..tokenization import Tokenizer
+from .head import TiledModel, compare
+from .reference import Reference, Teacher
+from .windows import Floats, Ints, Windows
 
 # (inputs, targets) -> the loss of each target, and 0 where it is ignored. With a reference, each
 # target has the four values of `compare`.
 LossFn = Callable[[Tensor, Tensor], Tensor]
-LogitsOf = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,96 +47,177 @@ class Share:
     ranks: int = 1
     total: Callable[[Tensor], Tensor] = lambda sums: sums
 
+    def batches(self, count: int, size: int, description: str | None) -> Iterator[Ints]:
+        """This rank's indices among `count`, with a progress bar if there is a `description`.
 
-@dataclass(frozen=True, eq=False)
-class Scores:
-    """A value for each target, window after window. Only `losses` needs no reference."""
-
-    windows: Windows
-    losses: NDArray[np.float64]
-    reference_losses: NDArray[np.float64] | None = None
-    kl: NDArray[np.float64] | None = None
-    agreement: NDArray[np.float64] | None = None
-
-    @property
-    def loss(self) -> float:
-        return float(self.losses.sum())
-
-    @property
-    def squares(self) -> float:
-        return float(np.square(self.losses).sum())
-
-    @property
-    def counts(self) -> Ints:
-        """How many targets each window has."""
-        return _counts(self.windows)
-
-    def window_sums(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        owners = np.repeat(np.arange(len(self.windows)), self.counts)
-        return np.bincount(owners, values, len(self.windows)).astype(np.float64)
-
-    def by_position(self) -> NDArray[np.float64]:
-        """The losses as `[windows, positions]`, with 0 where there is no target."""
-        longest = int((self.windows.stops - self.windows.starts).max())
-        table = np.zeros((len(self.windows), longest - 1))
-        pieces = np.split(self.losses, np.cumsum(self.counts))
-        for row, first, piece in zip(table, self.windows.scored_from - 1, pieces, strict=False):
-            row[first : first + len(piece)] = piece
-        return table
+        A sharded model hangs unless all ranks call it equally often, so all get as many batches,
+        and the last may be empty.
+        """
+        mine = np.arange(self.rank, count, self.ranks)
+        with progress_bar(description or "", len(mine), "window") as bar:
+            bar.disable = bar.disable or description is None
+            for start in range(0, math.ceil(count / self.ranks), size):
+                yield (indices := mine[start : start + size])
+                bar.update(len(indices))
 
 
-def model_logits(model: Model, logits_fn: LogitsFn | None) -> LogitsOf:
-    """Logits to compare, which are deferred wherever `model_losses` would tile them."""
-    logits = Logits(model, logits_fn)
-    return TiledLosses(model, logits).logits if logits_fn is None else logits
+class Scorer:
+    """A model and perhaps its reference, checked against a tokenizer and ready to be scored.
 
+    Args:
+        seq_len: The window length that was asked for, if any.
+        device: Where the ids go. None is the Trainer's device, or else that of the weights.
+        trainer: Its precision, strategy and ranks are used, if the model is in one.
 
-def compared_losses(logits_of: LogitsOf, reference_of: LogitsOf) -> LossFn:
-    return lambda inputs, targets: compare(logits_of(inputs), reference_of(inputs), targets)
+    Attributes:
+        context: The most positions that both models take, if that is known.
+        shows_progress: Whether this process should draw progress bars.
+    """
 
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        cache: Path,
+        *,
+        seq_len: int | None = None,
+        logits_fn: LogitsFn | None = None,
+        reference: Reference | None = None,
+        allow_other_tokenizer: bool = False,
+        device: str | torch.device | None = None,
+        trainer: Trainer | None = None,
+    ) -> None:
+        self.model, self.tokenizer, self.cache, self.reference = model, tokenizer, cache, reference
+        self._logits_fn, self._trainer = logits_fn, trainer
+        check_model(model, seq_len)
+        TiledModel(model, logits_fn)  # It refuses a model that it cannot call.
+        check_vocabulary(model, tokenizer, allow_other_tokenizer, cache)
+        datamodule = getattr(trainer, "datamodule", None)
+        limits = [context_length(model) or getattr(datamodule, "seq_len", None)]
+        if isinstance(reference, Teacher):
+            reference.check(model, tokenizer, seq_len, cache)
+            limits.append(context_length(reference.network))
+        self.context: int | None = min(filter(None, limits), default=None)
+        if trainer is None:
+            self.device = (
+                torch.device(device)
+                if device is not None
+                else device_of(model, torch.device("cpu"))
+            )
+            self.share, self.shows_progress = Share(), True
+        else:
+            self.device, self.share = trainer.strategy.root_device, _share_of(trainer)
+            self.shows_progress = trainer.is_global_zero and bool(trainer.progress_bar_callback)
 
-def model_losses(model: Model, logits_fn: LogitsFn | None) -> LossFn:
-    """Losses from the model's own forward. A `logits_fn` is called once a batch, untouched."""
-    logits = Logits(model, logits_fn)
-    if logits_fn is None:
-        return TiledLosses(model, logits)
-    return lambda inputs, targets: whole_losses(logits(inputs), targets)
+    def provenance(self) -> dict[str, Any]:
+        """What a score is made with, by the names of a result's fields. All ranks give the same."""
+        with self._precision():
+            precision = precision_of(self.model, self.device)
+        kind = self.device.type
+        return {
+            "model": name_of(self.model),
+            "reference": self.reference and self.reference.name,
+            "tokenizer": self.tokenizer.name,
+            "precision": precision,
+            "device": f"cuda ({torch.cuda.get_device_name(self.device)})"
+            if kind == "cuda"
+            else kind,
+            "versions": {
+                name: version(name) for name in ("lm-datamodules", "torch", "transformers")
+            },
+        }
+
+    def call(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Run a function that calls the model, as the Trainer's precision and strategy need."""
+        if self._trainer is None:
+            return function(*tensors)
+        with self._precision():
+            return call_in_strategy(self._trainer, function, *tensors)
+
+    @contextmanager
+    def running(self) -> Iterator[LossFn]:
+        """The models in eval mode. Their modes and devices, and the RNGs, are then put back."""
+        tiled, first = TiledModel(self.model, self._logits_fn), []
+        with evaluating(self.model, self.device), ExitStack() as stack:
+            other = self.reference and stack.enter_context(
+                self.reference.logits(self.model, self.device)
+            )
+
+            def forward(inputs: Tensor, targets: Tensor) -> Tensor:
+                if other is None:
+                    return tiled.losses(inputs, targets)
+                return compare(tiled.logits(inputs), other(inputs), targets)
+
+            def losses_of(inputs: Tensor, targets: Tensor) -> Tensor:
+                if not first:
+                    first.extend([inputs, targets])
+                return self.call(forward, inputs, targets)
+
+            before = _generator_state(self.device)
+            yield losses_of
+            # A Trainer's module has an eval mode, and its ranks must make the same calls.
+            if self._trainer is None and not torch.equal(before, _generator_state(self.device)):
+                _refuse_dropout(forward, *first)
+
+    def _precision(self) -> Any:
+        return self._trainer.precision_plugin.forward_context() if self._trainer else nullcontext()
 
 
 def score(
     losses_of: LossFn,
     windows: Windows,
-    *,
     batch_size: int,
     device: torch.device,
     share: Share,
-    description: str | None,
-) -> Scores:
-    """Score every window once, with a progress bar if there is a `description`."""
+    description: str | None = None,
+) -> Floats:
+    """`[values, targets]`: what `losses_of` gives for each target, window after window."""
     # A place for each target fixes the order of addition, whatever the batch size and rank count.
-    bounds = np.append(0, np.cumsum(_counts(windows)))
+    bounds = np.append(0, windows.counts.cumsum())
     values = None
-    mine = np.arange(share.rank, len(windows), share.ranks)
-    longest_share = math.ceil(len(windows) / share.ranks)
-    with progress_bar(description or "", len(mine), "window") as bar:
-        bar.disable = bar.disable or description is None
-        for start in range(0, longest_share, batch_size):
-            indices = mine[start : start + batch_size]
-            # A sharded model hangs unless all ranks call it equally often, so a rank that has run
-            # out repeats the first window, unscored.
-            inputs, targets = windows.batch(indices if len(indices) else np.zeros(1, np.int64))
-            if not len(indices):
-                targets[:] = IGNORED
-            batch = (torch.from_numpy(array).to(device) for array in (inputs, targets))
-            found = torch.atleast_3d(in_float64(losses_of(*batch)))
-            if values is None:
-                values = found.new_zeros(found.shape[-1], int(bounds[-1]))
-            for index, row, wanted in zip(indices, found, targets, strict=False):
-                values[:, bounds[index] : bounds[index + 1]] = row[wanted != IGNORED].T
-            bar.update(len(indices))
+    for indices in share.batches(len(windows), batch_size, description):
+        # A rank that has run out repeats the first window, unscored.
+        inputs, targets = windows.batch(indices if len(indices) else np.zeros(1, np.int64))
+        if not len(indices):
+            targets[:] = IGNORED
+        batch = (torch.from_numpy(array).to(device) for array in (inputs, targets))
+        found = torch.atleast_3d(in_float64(losses_of(*batch)))
+        if values is None:
+            values = found.new_zeros(found.shape[-1], int(bounds[-1]))
+        for index, row, wanted in zip(indices, found, targets, strict=False):
+            values[:, bounds[index] : bounds[index + 1]] = row[wanted != IGNORED].T
     assert values is not None, "a slice has at least one window"
-    return Scores(windows, *share.total(values).cpu().numpy())
+    return share.total(values).cpu().numpy()
 
 
-def _counts(windows: Windows) -> Ints:
-    return windows.stops - windows.starts - windows.scored_from
+def _refuse_dropout(losses_of: LossFn, inputs: Tensor, targets: Tensor) -> None:
+    """Score one batch twice, since some models draw numbers that they do not use."""
+    first, second = (
+        in_float64(torch.atleast_3d(losses_of(inputs, targets)))[..., :2].sum((0, 1))
+        for _ in range(2)
+    )
+    tolerance = 1e-6 * int((targets != IGNORED).sum())
+    if not torch.allclose(first, second, rtol=0, atol=tolerance, equal_nan=True):
+        raise UserError(
+            "The same window scored differently twice, so dropout is on. If you passed a "
+            "function, call eval() on the model inside it."
+        )
+
+
+def _generator_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def _share_of(trainer: Trainer) -> Share:
+    """Tensor-parallel peers hold one model between them, so they take the same windows."""
+    replicas = trainer.distributed_sampler_kwargs or {}
+    ranks = replicas.get("num_replicas", 1)
+    peers = trainer.world_size // ranks
+    return Share(
+        replicas.get("rank", 0),
+        ranks,
+        lambda sums: trainer.strategy.reduce(sums, reduce_op="sum") / peers,
+    )

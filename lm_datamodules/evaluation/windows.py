@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..loading.batches import IGNORED
 
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +77,14 @@ class Windows:
         )
 
     @property
-    def targets(self) -> int:
-        """How many tokens are scored."""
-        return int((self.stops - self.starts - self.scored_from).sum())
+    def counts(self) -> Ints:
+        """How many targets each window has."""
+        return self.stops - self.starts - self.scored_from
+
+    def targets(self) -> tuple[Ints, Ints]:
+        """Each target's window and its place among the tokens, window after window."""
+        owners = np.repeat(np.arange(len(self)), self.counts)
+        return owners, np.arange(len(owners)) + (self.stops - self.counts.cumsum())[owners]
 
     def rows(self, indices: Ints) -> Ints:
         """The ids of these windows. A short one repeats its last token, to fill the row."""

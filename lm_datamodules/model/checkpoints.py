@@ -35,6 +35,19 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
+def checkpoint_at(name: str) -> dict[str, Any] | None:
+    """The checkpoint that a model's name stands for. None for a folder or a Hub name."""
+    path = Path(name).expanduser()
+    if not path.exists() and (name.startswith((".", "/", "~")) or path.suffix == ".ckpt"):
+        raise MissingFileError(f"{name}: no such file or folder. Check the path.")
+    if (path / SHARDED_METADATA).exists():
+        raise UserError(
+            f"{name} is a sharded checkpoint. Make one file of it with `python -m "
+            f"lightning.pytorch.utilities.consolidate_checkpoint {name}`, and pass that."
+        )
+    return read_checkpoint(path) if path.is_file() else None
+
+
 def read_data_state(path: str) -> tuple[DataState, dict[str, Any]]:
     """Where a checkpoint stands in the data, and the checkpoint itself."""
     checkpoint = read_checkpoint(Path(path).expanduser())

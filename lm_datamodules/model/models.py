@@ -2,6 +2,7 @@
 
 import inspect
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,29 @@ def device_of(model: Model, fallback: torch.device) -> torch.device:
     weights = (weight for part in submodules(model) for weight in part.parameters(recurse=False))
     # Weights that are offloaded to disk show as "meta".
     return next((weight.device for weight in weights if not weight.is_meta), fallback)
+
+
+def name_of(model: Model) -> str:
+    """Where the model came from, or else its class or function."""
+    named = find_transformer(model) or model
+    return str(
+        getattr(named, "name_or_path", "") or getattr(named, "__name__", type(named).__name__)
+    )
+
+
+def precision_of(model: Model, device: torch.device) -> str | None:
+    """The weights' types, commonest first, and any autocast that is on. None for a function."""
+    sizes: Counter[torch.dtype] = Counter()
+    for part in submodules(model):
+        for weight in part.parameters(recurse=False):
+            sizes[weight.dtype] += weight.numel()
+        # PyTorch's own quantized layers keep their weights packed, and not as parameters.
+        if isinstance(part, torch.ao.nn.quantized.Linear):
+            sizes[part._packed_params.dtype] += part.in_features * part.out_features
+    names = [str(dtype) for dtype, _ in sizes.most_common()]
+    if torch.is_autocast_enabled(device.type):
+        names.append(f"autocast to {torch.get_autocast_dtype(device.type)}")
+    return ", ".join(names).replace("torch.", "") or None
 
 
 def context_length(model: Model) -> int | None:

@@ -20,8 +20,9 @@ from transformers import logging as transformers_logging
 
 from ..errors import UserError, first_line
 from ..reporting import log
+from .checkpoints import checkpoint_at
 from .models import embedding_size, find_transformer
-from .pretrained import load_pretrained
+from .pretrained import download_model, load_pretrained, revision_folder
 from .vocabulary import note_tokenizer_source, tokenizer_source
 
 
@@ -52,6 +53,33 @@ def build_network(model: object, vocab_size: int | None) -> nn.Module:
         network.train()
     if vocab_size:
         _grow_embedding(network, vocab_size)
+    return network
+
+
+def load_model(name: str, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """The network of a Hub name, `name@revision`, a folder or a `CausalLM` checkpoint."""
+    if (checkpoint := checkpoint_at(name)) is None:
+        if (folder := revision_folder(name)) is not None:
+            download_model(name.partition("@")[0], folder)
+        return load_pretrained(str(folder or name), dtype)
+    config = checkpoint.get("hyper_parameters", {}).get("model")
+    if not isinstance(config, Mapping):
+        raise UserError(
+            f"{name} is not from a CausalLM around a Transformers model, so it does not "
+            "say what the network is. Load it in Python, and call evaluate_perplexity."
+        )
+    network = build_network(config, None)
+    saved = checkpoint.get("state_dict", {})
+    try:
+        network.load_state_dict({key.removeprefix("model."): saved[key] for key in saved})
+    except RuntimeError as error:
+        raise UserError(
+            f"The weights in {name} do not fit the config in it. Load it in Python with "
+            "the class that saved it, and call evaluate_perplexity."
+        ) from error
+    # Not `network.to(dtype)`, which would round the rotary frequencies too.
+    for weight in network.parameters():
+        weight.data = weight.data.to(dtype)
     return network
 
 

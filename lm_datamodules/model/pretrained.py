@@ -1,4 +1,4 @@
-"""Load saved weights, all of them or none: Transformers fills any gap with random numbers."""
+"""Pretrained weights: fetched, and loaded whole or refused, as Transformers would fill gaps."""
 
 import os
 import re
@@ -37,11 +37,22 @@ def load_pretrained(name: str, dtype: torch.dtype) -> nn.Module:
     # In one call, Transformers would report on the adapter's weights alone.
     network: Any = _load_whole(base, dtype, f'"{base}", the base model of "{name}",')
     with _explained(f'the adapter "{name}"', f'Check that it is whole, and made for "{base}".'):
-        report = network.load_adapter(path, is_trainable=True)
-    _check_weights(f'The adapter "{name}"', network, vars(report), is_adapter=True)
+        loaded = network.load_adapter(path, is_trainable=True)
+        report = _adapter_report(network, path) if loaded is None else vars(loaded)
+    _check_weights(f'The adapter "{name}"', network, report, is_adapter=True)
     note_tokenizer_source(network, path)
     adapted: nn.Module = network.eval()
     return adapted
+
+
+def _adapter_report(network: Any, path: str) -> dict[str, Any]:
+    """What Transformers 5.2 only logs. It raises on a weight of another shape itself."""
+    from peft import get_peft_model_state_dict, load_peft_weights
+
+    saved = {key.removeprefix("base_model.model.") for key in load_peft_weights(path, "cpu")}
+    wanted = get_peft_model_state_dict(network, save_embedding_layers=False).keys()
+    unused = saved - wanted - network.state_dict().keys()
+    return {"missing_keys": wanted - saved, "unexpected_keys": unused, "mismatched_keys": ()}
 
 
 def _load_whole(name: str, dtype: torch.dtype, label: str | None = None) -> nn.Module:
@@ -122,14 +133,17 @@ _WEIGHTS = (
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def revision_folder(name: str, revision: str) -> Path:
-    """The Hub cache's folder of a revision, named for its commit, with its config and tokenizer."""
+def revision_folder(given: str) -> Path | None:
+    """The Hub cache's folder of `name@revision`, with its config and tokenizer. Else None."""
+    name, _, revision = given.partition("@")
+    if not revision or os.path.exists(os.path.expanduser(given)):
+        return None
     try:
         config = _optional_file(name, "adapter_config.json", revision)
         folder = Path(config or cached_file(name, "config.json", revision=revision)).parent
     except (OSError, ValueError) as error:
         raise UserError(
-            f'Could not fetch "{name}@{revision}" ({first_line(error)}). Pass a path that exists, '
+            f'Could not fetch "{given}" ({first_line(error)}). Pass a path that exists, '
             "or a Hub name and one of its branches, tags or commits."
         ) from error
     with suppress(Exception):  # It may have none. Reading the folder says so, if one is needed.
@@ -137,11 +151,11 @@ def revision_folder(name: str, revision: str) -> Path:
     return folder
 
 
-def download_model(name: str, revision: str | None = None) -> None:
-    """Put what `from_pretrained(name, revision=revision)` reads in the Hub's cache."""
+def download_model(name: str, folder: Path | None = None) -> None:
+    """Put a model's files in the Hub's cache without loading it, by default the latest revision."""
+    revision = None if folder is None else folder.name  # the commit
     try:
-        saved_at = str(revision_folder(name, revision)) if revision else name
-        if (base := adapter_base(saved_at)) is not None:
+        if (base := adapter_base(str(folder or name))) is not None:
             if not any(_optional_file(name, weights, revision) for weights in _ADAPTER_WEIGHTS):
                 raise FileNotFoundError("the adapter has no weights")
             name, revision = base, None

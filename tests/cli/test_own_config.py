@@ -35,7 +35,8 @@ def test_only_the_data_and_the_trainer_are_needed(text_file, capsys, caplog):
     assert "rank 1, micro-batch 1" in wanted
     gone = {"class_path": "not_here.Thing", "init_args": {"size": 1}}
     trainer |= {"callbacks": [gone], "logger": [gone], "strategy": gone}
-    written(text_file, trainer=trainer, model=gone, optimizer=gone, lr_scheduler=gone, notes="a")
+    own = {"model": gone, "optimizer": gone, "lr_scheduler": gone, "notes": "a"}
+    written(text_file, trainer=trainer, seed_everything=0, **own)
     assert step(capsys) == wanted
     assert "cannot be imported: not_here.Thing" in caplog.text
     run("prepare", "--config=config.yaml")
@@ -58,13 +59,14 @@ def test_a_cli_with_fixed_classes(text_file, capsys):
     ("more", "typo"),
     [
         ({"seed_everythin": 1}, "seed_everythin"),
+        ({"notes": "a"}, "'notes' is not known. Use seed_everything, trainer, data"),
         ({"trainer": {"devics": 2}}, "devics"),
         ({"trainer": {"callbacks": [{"class_path": "PerplexityCalback"}]}}, "PerplexityCalback"),
         ({"model": {"model": "gpt2", "warmup_step": 1}}, "warmup_step"),
     ],
 )
 def test_typos_are_still_errors(more, typo, text_file, capsys):
-    written(text_file, notes="a", **more)
+    written(text_file, **more)
     assert typo in refusal(capsys, "prepare", "--config=config.yaml")
 
 

@@ -54,7 +54,7 @@ def test_models_against_a_reference_in_every_format(text_file, capsys):
         for field in ("loss", "kl", "loss_difference", "top1_agreement"):
             assert result[field] == float(row[field]) == getattr(right, field)
         assert float(row["loss_difference_interval_low"]) == right.loss_difference_interval[0]
-        assert f"{right.loss_difference:+.5f}" in line
+        assert f"{right.loss_difference:+.6f}" in line
     assert printed[2].startswith(r"=1+1|<b>$^$*\x1b ")
     assert rows[1]["model"] == r"'=1+1|<b>$^$*\x1b"
     assert r"| =1+1\|\<b\>\$^\$\*\\x1b |" in Path("out.md").read_text()

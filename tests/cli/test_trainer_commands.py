@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningCLI
 import lm_datamodules
 from lm_datamodules import BestFit, CausalLM, Packed, Sliding, TextFilesDM
 from lm_datamodules.cli.run_config import read_run
-from lm_datamodules.loading.options import Options
+from lm_datamodules.loading.options import KEYWORDS
 
 from support import sentences, write_jsonl
 from support.commands import TINY, logged, refusal, run, write_config
@@ -155,7 +155,8 @@ def test_help_lists_every_keyword(name, capsys):
         run("fit", "--data.help", name)
     assert exit_.value.code == 0
     text = capsys.readouterr().out
-    for keyword in inspect.signature(getattr(lm_datamodules, name)).parameters:
+    own = inspect.signature(getattr(lm_datamodules, name)).parameters
+    for keyword in {*own, *KEYWORDS} - {"options"}:
         assert f".{keyword} " in text
 
 
@@ -163,7 +164,7 @@ def test_print_config(capsys):
     with pytest.raises(SystemExit):
         run("fit", "--data=WikiTextDM", "--model.model=gpt2", "--print_config")
     text = capsys.readouterr().out
-    for keyword in [*Options.__annotations__, "warmup_steps"]:
+    for keyword in [*KEYWORDS, "warmup_steps"]:
         assert f" {keyword}: " in text
     Path("printed.yaml").write_text(text)
     data = read("--config=printed.yaml", "--data.repo=null").data
@@ -228,9 +229,8 @@ with contextlib.suppress(SystemExit):
     runpy.run_module("lm_datamodules", run_name="__main__")
 assert not {"torch", "numpy", "lightning", "jsonargparse"} & set(sys.modules)
 
-from lightning.pytorch.cli import LightningCLI
 sys.argv[1:] = "fit --data WikiTextDM --model CausalLM --model.model gpt2 --print_config".split()
-LightningCLI()
+runpy.run_module("lm_datamodules", run_name="__main__")
 """
 
 

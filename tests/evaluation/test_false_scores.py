@@ -268,5 +268,5 @@ def test_one_bos_starts_a_window_and_no_text_is_lost(is_bos, seq_len, stride):
         (inputs,), (targets,) = windows.batch(np.array([index]))
         assert inputs[0] == 0 != inputs[1]
         scored += targets[targets != -100].tolist()
-    assert windows.targets == len(scored)
+    assert windows.counts.sum() == len(scored)
     assert [id_ for id_ in scored if id_] == [id_ for id_ in stream if id_]

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_datamodules import CausalLM, PerplexityCallback, TextFilesDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.evaluation.head import Projection
-from lm_datamodules.evaluation.scorer import evaluating, model_losses
+from lm_datamodules.evaluation.head import Projection, TiledModel
+from lm_datamodules.model.models import evaluating
 
 from support import quiet_trainer
 from support.processes import run_ranks
@@ -63,7 +63,7 @@ class WholeLogits(TorchDispatchMode):
 def check(model, *, tiled, tolerance=1e-5):
     inputs, targets = batch()
     with evaluating(model, CPU), WholeLogits() as whole:
-        losses = model_losses(model, None)(inputs, targets)
+        losses = TiledModel(model).losses(inputs, targets)
     wanted = reference(model, inputs, targets)
     torch.testing.assert_close(losses.double(), wanted, rtol=tolerance, atol=tolerance)
     assert whole.seen is not tiled
@@ -193,7 +193,7 @@ def test_a_target_beyond_the_head_is_an_error():
     inputs, targets = batch()
     targets[1, 1] = VOCAB
     with torch.no_grad(), pytest.raises(UserError, match="only 1,300 ids"):
-        model_losses(network(), None)(inputs, targets)
+        TiledModel(network()).losses(inputs, targets)
 
 
 @given(seed=st.integers(0, 99), rows=st.integers(1, 3), window=st.sampled_from([1, 2, 7, 1025]))
@@ -202,7 +202,7 @@ def test_any_shape_matches_the_reference_and_its_rows_alone(seed, rows, window):
     model = nn.Sequential(nn.Embedding(VOCAB, 8), nn.Linear(8, VOCAB))
     inputs, targets = batch(seed, rows, window)
     with torch.no_grad():
-        losses_of = model_losses(model, None)
+        losses_of = TiledModel(model).losses
         together = losses_of(inputs, targets)
         assert torch.equal(together[-1:], losses_of(inputs[-1:], targets[-1:]))
     torch.testing.assert_close(together, reference(model, inputs, targets).float())
@@ -244,7 +244,7 @@ def score_in_parallel():
     outer = FullyShardedDataParallel(network("granite", logits_scaling=3.0), device_id=CPU)
     with torch.no_grad():
         models = whole, by_part, wrapped, split, outer
-        return [model_losses(model, None)(*batch()) for model in models]
+        return [TiledModel(model).losses(*batch()) for model in models]
 
 
 @pytest.mark.skipif(

@@ -12,10 +12,12 @@ import pytest
 
 from lm_datamodules import (
     BestFit,
+    CausalLM,
     MixtureDM,
     OverlapResult,
     Packed,
     PerDocument,
+    PerplexityCallback,
     Slice,
     Sliding,
     Stage,
@@ -28,6 +30,7 @@ from lm_datamodules.loading.lookup import Steps
 from lm_datamodules.loading.shuffle import permute, unpermute
 
 from support import quiet_trainer, write_jsonl
+from support.commands import TINY
 from support.proxy import Proxy
 from support.tokenizers import small_tokenizer
 from support.training import Recorder, inputs_of
@@ -137,11 +140,14 @@ def test_clean_and_repetitive_text():
     assert results["clean"].matches == ()
 
 
-def test_the_warning_is_cached(tmp_path, monkeypatch):
-    data, slices = corpus(1), [Slice("mine", text=documents(1)[3][:20] + "0" * 20)]
+def test_the_warning_is_cached(monkeypatch):
+    text = Slice("mine", text=documents(1)[3][:20] + "0" * 20)
     for _ in range(2):
+        trainer = quiet_trainer(
+            callbacks=[PerplexityCallback(text, 8, check_overlap=True)], fast_dev_run=True
+        )
         with pytest.warns(UserWarning, match="mine: 50.00%"):
-            overlap.warn_of_overlap(data, slices, data._tokenizer, tmp_path / "cache")
+            trainer.fit(CausalLM(TINY, vocab_size=257), corpus(1))
         monkeypatch.setattr(overlap, "measure", None)
 
 
@@ -166,9 +172,8 @@ def test_a_text_is_found_whatever_its_edges():
     data = TextFilesDM(path, **OPTIONS | {"tokenizer": small_tokenizer()})
     for start in range(12):
         text = line[start : len(line) - start]
-        ((first, stop),), _ = find_text(
-            text, data._tokenizer, store := data.train_dataset.by_source[""].store
-        )
+        store = data.train_dataset.by_source[""].store
+        ((first, stop),), _ = find_text(text, data._tokenizer, store)
         assert text in data.decode(store.read(first, stop))
 
 
@@ -186,7 +191,7 @@ def test_a_text_is_found_whatever_its_edges():
 )
 def test_rows_that_move_or_are_cut_hold_what_is_said(options):
     data = corpus(1, **options)
-    seen, steps = dict(run_of(data)), Steps(data._mixture.plan())
+    seen, steps = dict(run_of(data)), Steps(data._plan_ahead())
     for start in range(40, 1500, 97):
         text = "".join(map(chr, data.train_dataset.by_source[""].store.read(start, start + 20)))
         sightings = steps.sightings("", [start], 20, 13, 2)

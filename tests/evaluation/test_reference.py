@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lm_datamodules import PerplexityCallback, Slice, evaluate_perplexity
 from lm_datamodules.errors import UserError
+from lm_datamodules.evaluation.breakdown import clustered_mean
 from lm_datamodules.evaluation.head import DeferredLogits
-from lm_datamodules.evaluation.intervals import clustered_mean
 
 from support import quiet_trainer, sentences
 from support.processes import run_ranks
@@ -98,6 +98,15 @@ def test_a_reference_that_is_a_function_and_rules_ids_out():
     reference.lm_head.bias.data[400:1100] = -math.inf
     check(compared(model, lambda ids: reference(ids))["own"], plain(model, reference))
     assert compared(reference, model)["own"].kl == math.inf
+
+
+def test_a_reference_by_name_is_outside_the_models_autocast(tmp_path):
+    network().save_pretrained(folder := tmp_path / "base")
+    with torch.autocast("cpu", torch.bfloat16):
+        result = compared(nearby(), folder, reference_tokenizer="byte")["own"]
+    assert (result.reference, result.precision) == (str(folder), "float32, autocast to bfloat16")
+    wanted = plain(network(), network())["loss"]
+    assert result.loss - result.loss_difference == pytest.approx(wanted, abs=1e-5)
 
 
 def test_a_model_does_not_differ_from_itself():

@@ -4,7 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_datamodules.evaluation.scorer import Share, model_losses, score
+from lm_datamodules.evaluation.head import TiledModel
+from lm_datamodules.evaluation.scorer import Share, score
 from lm_datamodules.evaluation.windows import Windows
 
 SEQ_LEN = 6
@@ -48,10 +49,11 @@ def test_ragged_windows_match_a_token_by_token_loop(spans, bos, batch_size, rank
             calls[-1] += 1
             return model(ids)
 
-        options = {"device": torch.device("cpu"), "share": Share(rank, ranks), "description": None}
-        parts.append(score(model_losses(counted, None), windows, batch_size=batch_size, **options))
+        losses_of, share = TiledModel(counted).losses, Share(rank, ranks)
+        parts.append(score(losses_of, windows, batch_size, torch.device("cpu"), share))
 
     assert len(set(calls)) == 1
-    assert windows.targets == len(expected)
-    assert sum(part.loss for part in parts) == pytest.approx(sum(expected))
-    assert sum(part.squares for part in parts) == pytest.approx(sum(x * x for x in expected))
+    assert windows.targets()[1].tolist() == [
+        i for a, b, first in spans for i in range(a + first, b)
+    ]
+    assert sum(parts)[0].tolist() == pytest.approx(expected)

@@ -13,12 +13,17 @@ from huggingface_hub import constants
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lm_datamodules import Slice, TextFilesDM, calibration_samples, evaluate_perplexity, load_slice
+from lm_datamodules import (
+    PerplexityCallback,
+    Slice,
+    TextFilesDM,
+    calibration_samples,
+    evaluate_perplexity,
+    load_slice,
+)
 from lm_datamodules.errors import UserError
-from lm_datamodules.evaluation.evaluation import Evaluation
 from lm_datamodules.evaluation.slices import SLICES
 from lm_datamodules.evaluation.windows import Windows
-from lm_datamodules.tokenization import load_tokenizer
 
 from support import digest, sentences, write_jsonl
 from support.tokenizers import small_tokenizer
@@ -163,7 +168,7 @@ def test_a_short_slice_says_so(hub, caplog):
 
 
 def test_preparing_downloads_only_what_is_needed_and_then_works_offline(hub, cache):
-    Evaluation(list(SLICES)).prepare(load_tokenizer("byte"), cache)
+    PerplexityCallback(list(SLICES), tokenizer="byte").prepare(None)
     names = sorted({name.rpartition("/")[2].split("-of-")[0] for name in hub.downloads()})
     assert names == [
         "c4-validation.00000",
