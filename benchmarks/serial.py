@@ -79,8 +79,6 @@ def prepare(paths: list[Path], tokenizer: Tokenizer, cores: int) -> Seconds:
 
     source = files.FileSource([*map(locate, paths)], TextOptions())
     recipe = Recipe(source, tokenizer, eos=tokenizer.eos_id)
-        files.FileSource([*map(locate, paths)], TextOptions()), tokenizer, eos=tokenizer.eos_id
-    )
     with (
         tempfile.TemporaryDirectory() as cache,
         patch.dict(os.environ, {CORES_VARIABLE: str(cores)}),
