@@ -19,6 +19,7 @@ from lightning.pytorch import (
     LightningDataModule,
     LightningModule,
     Trainer,
+    callbacks,
 )
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
