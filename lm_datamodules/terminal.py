@@ -12,12 +12,12 @@ _LOGIN = re.compile(r"(?:[^/:\[]*:(?!\d*(?:[/?#]|$))[^@]*@)?(?:[^/?]*@)?")
 
 
 def is_url(place: object) -> bool:
-    return isinstance(place, str) and re.match(_SCHEME, place) is not None
+    return isinstance(place, str) and re.match(_SCHEME, place.lstrip()) is not None
 
 
 def split_url(url: str) -> tuple[str, str, str]:
     """The URL without its login and its query, which may be secret, and then those two."""
-    scheme, _, rest = url.partition("://")
+    scheme, _, rest = url.lstrip().partition("://")
     login = query = ""
     # Azure writes container@account.
     if not scheme.lower().startswith(("az", "abfs")) and (found := _LOGIN.match(rest)):

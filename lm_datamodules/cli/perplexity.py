@@ -21,13 +21,14 @@ from ..errors import UserError, first_line
 from ..evaluation.perplexity import Evaluation, evaluate_perplexity
 from ..evaluation.result import PerplexityResults
 from ..evaluation.slices import DEFAULT_SLICES, Slice
-from ..loading.serialization import NOT_SAVED, deserialize
+from ..loading.serialization import deserialize
 from ..loading.state import DataState
 from ..model.checkpoints import checkpoint_at
 from ..model.networks import load_model
 from ..model.pretrained import revision_folder
 from ..model.vocabulary import other_meaning
 from ..reporting import log
+from ..storage import NOT_SAVED
 from ..tokenization import Tokenizer, load_tokenizer
 from . import PROGRAM
 from .perplexity_report import Report

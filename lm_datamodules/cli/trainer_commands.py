@@ -20,7 +20,7 @@ from ..lightning_internals import checkpoint_being_loaded, wraps_weights
 from ..loading.ranks import in_process_group
 from ..model.checkpoints import read_checkpoint
 from ..reporting import counted, log
-from ..storage import public_options, without_secrets
+from ..storage import NOT_SAVED, is_url, public_options, without_secrets
 from . import PROGRAM
 from .run_config import ConfigCLI, config_mistakes, follow_model, migrate_mixture, require
 
@@ -43,7 +43,10 @@ def _scrubbed(value: Any) -> Any:
             for name, one in value.items()
         }
     if isinstance(value, list):
-        return list(map(_scrubbed, value))
+        return NOT_SAVED if NOT_SAVED in (members := list(map(_scrubbed, value))) else members
+    if is_url(value) and without_secrets(value) != value:
+        # Without its query, it may name other data.
+        return NOT_SAVED
     return without_secrets(value) if isinstance(value, str) else value
 
 

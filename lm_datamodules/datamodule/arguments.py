@@ -10,7 +10,8 @@ from lightning.fabric.utilities.data import AttributeDict
 
 from ..errors import UserError, check_flags, check_texts
 from ..loading.options import KEYWORDS, Options
-from ..loading.serialization import NOT_SAVED, serialize_argument
+from ..loading.serialization import serialize_argument
+from ..storage import NOT_SAVED
 from ..tokenization import Tokenizer, load_tokenizer
 from ..tokenization.loading import snapshot
 
@@ -38,7 +39,7 @@ class Arguments:
             if isinstance(value, str) and value == NOT_SAVED:
                 raise UserError(
                     f"{name} was an object or a secret, which no checkpoint holds. Pass it again: "
-                    f"load_from_checkpoint(path, {name}=...)."
+                    f"load_from_checkpoint(path, {name}=...), or in a saved config."
                 )
             dict.__setitem__(data._hparams, name, serialize_argument(name, value))
         return data

@@ -9,13 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import UserError
-from ..storage import is_url, public_options, without_secrets
+from ..storage import NOT_SAVED, is_url, public_options, without_secrets
 from .chunking import Chunking
 from .stages import Stage
 
 T = TypeVar("T")
 
-NOT_SAVED = "<not saved in the checkpoint>"
 # A longer list of records is data, not a setting.
 _MAX_RECORDS = 1000
 

@@ -18,7 +18,7 @@ from ..errors import UserError, check_choice, first_line, whole_number
 from ..lightning_internals import add_callback, restart_validation, trainer_of
 from ..loading.batches import IGNORED
 from ..loading.ranks import in_process_group
-from ..loading.serialization import NOT_SAVED
+from ..storage import NOT_SAVED
 from .isolation import supply_document_ends
 from .isolation_guard import guard_isolation
 from .losses import in_float64, next_tokens, precise_losses, token_losses

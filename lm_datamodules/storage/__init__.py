@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..terminal import is_url, without_secrets
-from .clients import parse, public_options
+from .clients import NOT_SAVED, parse, public_options
 from .location import CACHE_TAG, LocalFile, Location, Region, is_hidden, off_heap
 from .prefetch import ReadAhead, blocks_read, expect_random_reads, expect_reads
 from .remote import HubFile, RemoteFile, part_of
 
 __all__ = [
     "CACHE_TAG",
+    "NOT_SAVED",
     "Location",
     "ReadAhead",
     "Region",
@@ -37,4 +38,4 @@ def locate(
     if not is_url(path := os.fspath(place)):
         return LocalFile(path)
     address, access = parse(path, options)
-    return (HubFile if access.scheme == "hf" else RemoteFile)(address, access)
+    return (HubFile if access.scheme == "hf" else RemoteFile)(address, access, access.variant)

@@ -1,19 +1,26 @@
 """From a URL, `storage_options` and the environment to one of obstore's clients."""
 
+import asyncio
 import base64
 import os
 import re
+import string
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from email.utils import parsedate_to_datetime
+from functools import partial
+from http.client import HTTPException
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
+import xxhash
+
 from ..errors import MissingFileError, UserError, first_line
 from ..terminal import split_url, text_without_secrets, without_secrets
-from .server import Server, is_passing, runtime, status_of
+from .server import Server, is_passing, is_same_origin, probe, runtime, status_of
 
 T = TypeVar("T")
 
@@ -37,6 +44,17 @@ _BACKOFF = {"init_backoff": 0.1, "max_backoff": 15, "base": 2}
 # No limit on a whole request, which may be a large one: only on silence.
 _TIMEOUTS = {"connect_timeout": "10s", "read_timeout": "30s", "timeout": "1h"}
 _HUB_REPOSITORY = re.compile(r"hf://((?:datasets/|spaces/|buckets/)?[^/@]+/[^/@]+)(?:@([^/]+))?")
+
+NOT_SAVED = "<not saved in the checkpoint>"
+# Any header may hold a key. The id of a KMS key is no secret.
+_SECRET_NAME = re.compile(r"(?<!kms_)key|secret|token|password|credential|headers", re.IGNORECASE)
+# The parameters of a query that sign it, for S3, CloudFront, Google and bearer tokens.
+_SIGNING = (
+    r"x-(amz|goog)-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|sig|(access_)?token"
+)
+# Azure's, which count only beside its "sig".
+_SAS = r"s(v|s|rt?|p|pr|t|e|es|ip|i|dd|k\w+|[au]oid|cid)"
 
 
 class RemoteError(UserError, OSError):
@@ -71,19 +89,26 @@ class Access:
     seen: dict[str, Version] = field(default_factory=dict)
     # Of the objects that have neither an ETag nor a date.
     digests: dict[str, str] = field(default_factory=dict)
+    # The addresses that are known not to redirect to another host.
+    direct: set[str] = field(default_factory=set)
     # A worker process must know that the address is right.
     is_reached: bool = False
 
     def __post_init__(self) -> None:
         self.scheme = self.root.partition(":")[0]
         self.is_bucket = _STORES[self.scheme] != "HTTPStore"
+        given = self.options.get("client_options", {}).get("default_headers", {})
+        names = {name.lower() for name in [*given, *self.options.get("headers", {})]}
+        # The client keeps these two from another host, and sends on the rest.
+        names -= {"authorization", "cookie"}
+        self._has_own_headers = bool(names) and self.scheme.startswith("http")
         prefixes = ("AWS_", "GOOGLE_", "AZURE_", "HF_")
         usual = [item for item in os.environ.items() if item[0].startswith(prefixes)]
         self._server_key = repr([self.root, self.options, self.login, usual])
 
     def __getstate__(self) -> dict[str, Any]:
         # Requests under way add to it.
-        return vars(self) | {"seen": self.seen.copy()}
+        return vars(self) | {"seen": self.seen.copy(), "direct": self.direct.copy()}
 
     def client(self, url: str | None = None, *, retries_itself: bool = False) -> Any:
         """obstore's store for `url`, which is the root unless given."""
@@ -102,32 +127,81 @@ class Access:
         self, address: str, ask: Callable[[], Awaitable[T]], size: int | None = None
     ) -> T:
         """Every request goes through here. A read gives the `size` that it expects."""
+
+        async def ask_if_direct() -> T:
+            await asyncio.to_thread(self._check_is_direct, address)
+            return await ask()
+
         with self.failures(address):
             if self._server_key not in (servers := runtime().servers):
-                servers[self._server_key] = Server(
-                    self.root, self._retries(), self.client().client_options
-                )
+                servers[self._server_key] = Server(self.root, self._retries())
             server = servers[self._server_key]
             server.is_reached |= self.is_reached
             try:
-                return await server.send(ask, self._cause, size)
+                is_unsure = self._has_own_headers and address not in self.direct
+                wait = partial(self._retry_after, address)
+                return await server.send(
+                    ask_if_direct if is_unsure else ask, self._cause, wait, size
+                )
             finally:
                 self.is_reached = server.is_reached
+
+    def _probe(self, url: str) -> Any:
+        client = self.client().client_options
+        if "proxy_url" in client:
+            raise OSError("a probe would go around the proxy")
+        return probe(quote(url, safe=string.punctuation), client.get("default_headers", {}))
+
+    def _check_is_direct(self, address: str) -> None:
+        try:
+            reply = self._probe((self.query and f"{address}?{self.query}") or address)
+        except (OSError, HTTPException):
+            return  # the request itself will name the cause
+        if not is_same_origin(address, reply.url):
+            raise RemoteError(
+                f"{address} redirects to another host, which would be sent your headers. Pass the "
+                "URL that it leads to, or no header but Authorization and Cookie."
+            )
+        if reply.status < 400 or reply.status in (404, 416):
+            self.direct.add(address)
+
+    def _retry_after(self, address: str, error: Exception) -> float:
+        """In seconds. obstore shows no headers, so the refused URL is asked once more."""
+        headers = getattr(getattr(error, "response", None), "headers", {})
+        with suppress(Exception):
+            if found := re.search(r"Error performing \w+ (http\S+)", str(error)):
+                url = found[1]
+                # A bucket may check the signature before it asks anyone to wait.
+                with suppress(Exception):
+                    key, expiry = address[len(self.root) :].strip("/"), timedelta(minutes=1)
+                    if self.is_bucket and not self.options.get("anon"):
+                        url = runtime().obstore.sign(self.client(), "GET", key, expiry)
+                headers = self._probe(url).headers
+            if (value := headers["Retry-After"]).isdigit():
+                return float(value)
+            return max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
+        return 0
+
+    @property
+    def variant(self) -> str:
+        """A hash of the query without its signature, since the rest may choose the data."""
+        pairs = {pair: pair.partition("=")[0].lower() for pair in self.query.split("&") if pair}
+        signing = f"{_SIGNING}|{_SAS}" if "sig" in pairs.values() else _SIGNING
+        rest = "&".join(pair for pair, name in pairs.items() if not re.fullmatch(signing, name))
+        return rest and xxhash.xxh3_64_hexdigest(rest.encode())
 
     @contextmanager
     def failures(self, address: str) -> Iterator[None]:
         """The client's errors as `OSError`s. They may quote secrets, so none is chained."""
         try:
             yield
-        except UserError:
+        except (UserError, FileExistsError):
             raise
         except Exception as error:
-            name, status = type(error).__name__, status_of(error)
+            status = status_of(error)
             # obstore takes a 405 for a missing file.
             if isinstance(error, FileNotFoundError) and status != 405:
                 raise MissingFileError(f"{address} does not exist. Check the URL.") from None
-            if name in ("AlreadyExistsError", "PreconditionError"):
-                raise FileExistsError(f"{address} exists already.") from None
             kind, hint = (
                 RemoteError,
                 "Check the URL, and the endpoint, region and storage_options=.",
@@ -145,12 +219,16 @@ class Access:
     def _cause(self, error: Exception) -> str:
         # obstore's first line says only that a request failed, and its details say why.
         reason = re.search(r'message: "(.+)"|\b(TimedOut|IncompleteMessage)\b', str(error))
-        text = first_line(error) + (f" ({reason[1] or reason[2]})" if reason else "")
+        text = first_line(error)
+        # A reply's body may echo any secret, even a redirect's, so only its error code is kept.
+        if status := re.match(r".*?status code: \d{3}[^:]*", text):
+            text, reason = status[0], re.search(r"<Code>(\w+)</Code>", str(error))
+        text += f" ({reason[1] or reason[2]})" if reason else ""
         usual = {
             name: one for name, one in os.environ.items() if name.startswith(("AWS_", "AZURE_"))
         }
         secrets = [
-            value for name, value in _leaves(self.options | usual) if SECRET_NAME.search(name)
+            value for name, value in _leaves(self.options | usual) if _SECRET_NAME.search(name)
         ]
         secrets += [self.query, *(pair.partition("=")[2] for pair in self.query.split("&"))]
         text = text_without_secrets(text)
@@ -214,6 +292,11 @@ def parse(url: str, options: Mapping[str, Any] | None) -> tuple[str, Access]:
         )
     if options is not None and not isinstance(options, Mapping):
         raise UserError('storage_options is not valid. Pass a mapping, like {"region": "auto"}.')
+    if lost := [name[1:] for name, value in _leaves(options or {}) if value == NOT_SAVED]:
+        raise UserError(
+            f"storage_options had {' and '.join(lost)} for its endpoint. Secrets are not saved: "
+            "pass them again, or remove them to send the environment's there."
+        )
     if login and not scheme.startswith("http"):
         raise UserError(f"{given} takes no login in the URL. Pass it in storage_options=.")
     address = f"{scheme}://{rest.rstrip('/')}"
@@ -319,15 +402,22 @@ def _leaves(options: Mapping[str, Any], within: str = "") -> Iterator[tuple[str,
         yield from _leaves(value, path) if isinstance(value, Mapping) else [(path, value)]
 
 
-# Any header may hold a key. The id of a KMS key is no secret.
-SECRET_NAME = re.compile(r"(?<!kms_)key|secret|token|password|credential|headers", re.IGNORECASE)
-
-
 def public_options(options: Any) -> Any:
-    """What may be saved of `storage_options`: where the data is, but not how to get in."""
-    if isinstance(options, Mapping):
-        kept = {k: public_options(v) for k, v in options.items() if not SECRET_NAME.search(str(k))}
-        return {name: value for name, value in kept.items() if value is not None} or None
-    if isinstance(options, timedelta):
-        return options.total_seconds()
-    return without_secrets(options) if isinstance(options, str) else options
+    """What may be saved of `storage_options`: where the data is, but not how to get in.
+
+    Beside an endpoint, a key becomes `NOT_SAVED`, or a rerun would send it the environment's.
+    """
+    names = [name for name, one in _leaves(options) if one] if isinstance(options, Mapping) else []
+    has_endpoint = any(re.search("endpoint|base_url", name.lower()) for name in names)
+
+    def public(name: str, value: Any) -> Any:
+        if _SECRET_NAME.search(name) and not isinstance(value, bool):
+            return NOT_SAVED if value and has_endpoint and "headers" not in name else None
+        if isinstance(value, Mapping):
+            kept = {key: public(str(key), one) for key, one in value.items()}
+            return {key: one for key, one in kept.items() if one is not None} or None
+        if isinstance(value, timedelta):
+            return value.total_seconds()
+        return without_secrets(value) if isinstance(value, str) else value
+
+    return public("", options)

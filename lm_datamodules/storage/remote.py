@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 from ..errors import MissingFileError, UserError
 from .clients import Access, DeniedError, OutageError, RemoteError, Version
 from .location import Location, Region, is_hidden
-from .server import runtime
+from .server import ConflictError, runtime
 
 T = TypeVar("T")
 
@@ -36,6 +37,8 @@ _PLAIN_PATH = re.compile(r"(/[\w.~-]+)+", re.ASCII)
 @dataclass(frozen=True)
 class RemoteFile(Location):
     access: Access = field(repr=False, compare=False)
+    # `Access.variant`, so that URLs which differ in their queries are different files.
+    variant: str = ""
     is_remote: ClassVar[bool] = True
 
     @property
@@ -72,10 +75,19 @@ class RemoteFile(Location):
         except FileNotFoundError:
             return self._holds_anything()
         except DeniedError:
-            # Only a listing tells a missing key from a forbidden one.
-            if self.name in _unless_refused(self.parent.names, list[str]()):
+            if self._is_forbidden():
                 raise
             return False
+
+    def _is_forbidden(self) -> bool:
+        """Whether a 403 is no mere "missing": it is listed, or a missing name gets a 404."""
+        if names := _unless_refused(self.parent.names, list[str]()):
+            return self.name in names
+        try:
+            self.with_name(f"{uuid.uuid4().hex}{self.suffix}")._version()
+        except (MissingFileError, DeniedError) as error:
+            return isinstance(error, MissingFileError)
+        return False
 
     def size(self) -> int:
         return (self.access.seen.get(self.address) or self._version()).size
@@ -84,7 +96,7 @@ class RemoteFile(Location):
         size, tag = self._version()
         if tag == _NO_TAG:
             tag = self.access.digests.get(self.address) or self._digest()
-        return [self.address, size, str(tag)]
+        return [self.address, size, f"{tag}?{self.variant}" if self.variant else str(tag)]
 
     def names(self) -> list[str]:
         found = self._list(runtime().obstore.list_with_delimiter_async)
@@ -244,11 +256,23 @@ class RemoteFile(Location):
                 self.access.seen.setdefault(file.address, _version_of(meta))
         return files
 
+    async def _put(self, content: bytes, overwrite: bool) -> None:
+        obstore, mode = runtime().obstore, "overwrite" if overwrite else "create"
+        try:
+            await obstore.put_async(*self._target(), content, mode=mode, use_multipart=False)
+        except Exception as error:
+            if type(error).__name__ not in ("AlreadyExistsError", "PreconditionError"):
+                raise
+            # obstore says the same of a 409, which S3 sends while another write is under way.
+            with suppress(FileNotFoundError):
+                if not overwrite and await obstore.head_async(*self._target()):
+                    raise FileExistsError(f"{self} exists already.") from None
+            raise ConflictError("the write conflicts with another (409)") from None
+
     def _upload(self, draft: BinaryIO, size: int, overwrite: bool) -> None:
         put = runtime().obstore.put_async
         if size <= _ONE_PUT or not self.access.is_bucket:
-            content, mode = draft.read(), "overwrite" if overwrite else "create"
-            self._send(lambda: put(*self._target(), content, mode=mode, use_multipart=False))
+            self._send(partial(self._put, draft.read(), overwrite))
             return
         # obstore cannot send parts on a condition, and S3 copies at most 5 GiB on one.
         if not overwrite and self.exists():

@@ -17,15 +17,16 @@ import urllib.request
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 
 from ..reporting import log
 
 T = TypeVar("T")
 
 _IN_FLIGHT = 128
+_ONE_BYTE = {"Range": "bytes=0-0"}
 # A request straggles once it has taken this many seconds, and this many times the usual.
 _LEAST_PATIENCE, _TIMES_USUAL = 0.25, 4
 _SLOWEST_BYTES_A_SECOND = 2**20
@@ -35,15 +36,19 @@ _RETRIES_IF_UNREACHED = 3
 _PAUSES_UNTIL_LOGGED = 15
 
 
+class ConflictError(OSError):
+    """A write that was refused for another, which has left no object. It is tried again."""
+
+
 class Server:
     """After a failure, all of a process's requests take turns, ever slower, until one succeeds.
 
     obstore's own retries are each request's alone, log nothing and ignore `Retry-After`.
     """
 
-    def __init__(self, name: str, retries: Mapping[str, Any], client: Mapping[str, Any]) -> None:
+    def __init__(self, name: str, retries: Mapping[str, Any]) -> None:
         self.is_reached = False
-        self._name, self._retries, self._client = name, retries, client
+        self._name, self._retries = name, retries
         self._slots, self._is_up = asyncio.Semaphore(_IN_FLIGHT), asyncio.Event()
         self._usual, self._is_logged = _LEAST_PATIENCE, False
         # When a request first failed, in the latest outage.
@@ -61,6 +66,7 @@ class Server:
         self,
         ask: Callable[[], Awaitable[T]],
         describe: Callable[[Exception], str],
+        retry_after: Callable[[Exception], float],
         size: int | None,
     ) -> T:
         """What `ask` gives, or its last error. With the `size` of a reply, it may be hedged."""
@@ -83,7 +89,7 @@ class Server:
                     if tries >= self._retries["max_retries"] or time.monotonic() >= deadline:
                         raise
                     if self.is_reached or not re.search(r"\bConnect(Error)?\b", _details(error)):
-                        await self._failed(error, describe(error), sent)
+                        await self._failed(error, describe(error), retry_after, sent)
                     elif tries >= _RETRIES_IF_UNREACHED:
                         raise
                 await asyncio.sleep(min(self._pause(tries), deadline - time.monotonic()))
@@ -106,14 +112,16 @@ class Server:
         chance = random.SystemRandom().uniform(0.75, 1)
         return float(max(min(grown, backoff["max_backoff"].total_seconds()) * chance, self._asked))
 
-    async def _failed(self, error: Exception, cause: str, sent: float) -> None:
+    async def _failed(
+        self, error: Exception, cause: str, retry_after: Callable[[Exception], float], sent: float
+    ) -> None:
         if self._is_up.is_set():
             self._is_up.clear()
             self._since, self._noticed = max(self._since, sent), time.monotonic()
         patience = _PAUSES_UNTIL_LOGGED * self._retries["backoff"]["init_backoff"].total_seconds()
         if status_of(error) in (429, 503) and not self._has_asked:
             self._has_asked, self._next_turn = True, time.monotonic() + patience
-            self._asked = await asyncio.to_thread(_retry_after, error, self._client)
+            self._asked = await asyncio.to_thread(retry_after, error)
             self._next_turn = 0
             if self._asked:
                 self._is_up.clear()
@@ -170,6 +178,8 @@ def status_of(error: Exception) -> int | None:
 
 def is_passing(error: Exception) -> bool:
     """Whether the same request may succeed later."""
+    if isinstance(error, ConflictError):
+        return True
     text = _details(error)
     if status := status_of(error):
         return (
@@ -184,24 +194,29 @@ def _details(error: Exception) -> str:
     return " ".join([*(kind.__name__ for kind in type(error).__mro__), str(error)])
 
 
-def _retry_after(error: Exception, client: Mapping[str, Any]) -> float:
-    """obstore shows no headers, so the refused URL is asked once more to see this one."""
-    headers = getattr(getattr(error, "response", None), "headers", {})
-    with suppress(Exception):
-        found = re.search(r"Error performing \w+ (http\S+)", str(error))
-        if found and "proxy_url" not in client:
-            request = urllib.request.Request(found[1], headers={"Range": "bytes=0-0"})
-            for name, value in client.get("default_headers", {}).items():
-                request.add_unredirected_header(name, value)
-            try:
-                urllib.request.urlopen(request, timeout=5).close()
-            except HTTPError as refusal:
-                with refusal:
-                    headers = refusal.headers
-        if (value := headers["Retry-After"]).isdigit():
-            return float(value)
-        return max(parsedate_to_datetime(value).timestamp() - time.time(), 0)
-    return 0
+def probe(url: str, headers: Mapping[str, Any]) -> Any:
+    """The reply to a request for one byte, for what obstore hides: its `headers` and last `url`."""
+    request = urllib.request.Request(url, headers={**headers, **_ONE_BYTE})
+    try:
+        reply = urllib.request.build_opener(_Redirects).open(request, timeout=5)
+    except HTTPError as refusal:
+        reply = refusal
+    with reply:
+        return reply
+
+
+def is_same_origin(url: str, other: str) -> bool:
+    return urlsplit(url.lower())[:2] == urlsplit(other.lower())[:2]
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """Takes no header of the user's to another host."""
+
+    def redirect_request(self, request: Any, *reply: Any) -> Any:  # type: ignore[override]
+        onward = super().redirect_request(request, *reply)
+        if onward and not is_same_origin(request.full_url, onward.full_url):
+            onward.headers = dict(_ONE_BYTE)
+        return onward
 
 
 _EXTENSION = "obstore._obstore"

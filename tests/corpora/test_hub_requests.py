@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from lm_datamodules import HuggingFaceDM, Packed
+from lm_datamodules.sources import hub as hub_source
 
 from support import quiet_trainer, stream_of, write_jsonl
 from support.processes import run_ranks
@@ -37,7 +38,9 @@ def served(hub, repo, tmp_path, monkeypatch):
         return serve(request)
 
     hub.handler.do_GET = hub.handler.do_HEAD = hub.handler.do_POST = handle
-    monkeypatch.setattr(hub, "time", SimpleNamespace(sleep=state.waits.append, time=time.time))
+    monkeypatch.setattr(
+        hub_source, "time", SimpleNamespace(sleep=state.waits.append, time=time.time)
+    )
     return state
 
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lm_datamodules import PromptDM
-from lm_datamodules.errors import UserError
 from lm_datamodules.corpora import prompt_records
+from lm_datamodules.errors import UserError
 
 from support.tokenizers import small_tokenizer
 

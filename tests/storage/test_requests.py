@@ -1,8 +1,11 @@
 """What a server is sent, what its odd answers mean, and what is kept secret."""
 
+import base64
 import os
 import re
 import threading
+import time
+from contextlib import ExitStack
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -13,13 +16,14 @@ import yaml
 
 from lm_datamodules import TextFilesDM, TokenFilesDM
 from lm_datamodules.errors import UserError
-from lm_datamodules.storage import locate
+from lm_datamodules.storage import NOT_SAVED, locate
 
-from support.commands import run, write_config
+from support.commands import refusal, run, write_config
 from support.proxy import Proxy
 from support.s3 import KEY, SECRET
 
 IDS = np.arange(400, dtype="<u2") % 250
+OK = 200, {"ETag": '"1"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}, "text"
 RAW = {"dtype": "uint16", "seq_len": 8, "split": (1, 0)}
 
 
@@ -99,18 +103,23 @@ def test_a_request_goes_where_boto3_sends_it(spy, monkeypatch, tmp_path, env, op
     assert set(seen[:-1]) == {seen[-1]}
 
 
-def test_a_saved_run_keeps_its_endpoint_and_no_secret(s3, monkeypatch):
+def test_a_saved_run_keeps_its_endpoint_and_no_secret(s3, capsys):
     IDS.tofile("a.bin")
     public = {"endpoint_url": s3.endpoint, "region": "auto"}
     options = public | {"key": KEY, "secret": SECRET, "headers": {"X-Pass": "dummy"}}
     arguments = {"path": s3.put("a.bin", "a.bin"), "dtype": "uint16", "seq_len": 8}
     arguments |= {"tokenizer": "byte", "storage_options": options}
     run("fit", write_config({"class_path": "TokenFilesDM", "init_args": arguments}))
+    lost = dict.fromkeys(["key", "secret"], NOT_SAVED)
     saved = next(Path("lightning_logs").rglob("config.yaml")).read_text()
-    assert yaml.safe_load(saved)["data"]["init_args"]["storage_options"] == public
+    assert yaml.safe_load(saved)["data"]["init_args"]["storage_options"] == public | lost
     checkpoint = next(Path("lightning_logs").rglob("*.ckpt"))
     assert b"dummy" not in saved.encode() + checkpoint.read_bytes()
-    assert TokenFilesDM.load_from_checkpoint(checkpoint).storage_options == public
+    with pytest.raises(UserError, match="storage_options.*Pass it again"):
+        TokenFilesDM.load_from_checkpoint(checkpoint)
+    Path("again.yaml").write_text(saved)
+    assert "key and secret for its endpoint" in refusal(capsys, "fit", "--config=again.yaml")
+    assert TokenFilesDM("a.bin", storage_options=public).hparams.storage_options == public
     options = {"client_options": {"timeout": timedelta(minutes=1)}, "credential_provider": print}
     kept = TokenFilesDM("a.bin", storage_options=options).hparams.storage_options
     assert kept == {"client_options": {"timeout": 60}}
@@ -187,3 +196,121 @@ def test_an_object_with_no_etag_and_no_date_is_known_by_its_content(web, tmp_pat
         (tmp_path / "a.txt").write_text(letter * 99)
         data = TextFilesDM(f"{web.url}/a.txt", tokenizer="byte", seq_len=8, split=(1, 0))
         assert letter * 4 in data.decode(data.train_dataset[1]["input_ids"])
+
+
+@pytest.fixture
+def serve():
+    """Starts a server whose `answer(request)` gives a status, headers and a body."""
+
+    def start(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def reply(self):
+                status, headers, body = answer(self)
+                self.send_response(status)
+                for name, value in {"Content-Length": len(body), **headers}.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body.encode() * (self.command == "GET"))
+
+            do_GET = do_HEAD = reply
+
+        server = servers.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        servers.callback(server.shutdown)
+        return f"http://127.0.0.1:{server.server_port}"
+
+    with ExitStack() as servers:
+        yield start
+
+
+def test_a_conflict_is_no_written_file(s3):
+    Path("a.txt").write_text("text " * 99)
+    quick = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0.01}}}
+    data = TextFilesDM("a.txt", tokenizer="byte", seq_len=8, split=(1, 0), storage_options=quick)
+    with s3.behind_proxy(throttle=1, status=409, match=r"PUT .*\.bin") as proxy:
+        with pytest.raises(UserError, match="409"):
+            data.export(f"{s3.url}/out")
+        proxy.set(throttle=1, status=409, match=r"PUT .*\.bin", times=2)
+        data.export(f"{s3.url}/out")
+    assert TokenFilesDM(f"{s3.url}/out").train_dataset[0]["input_ids"].tolist()[:4] == [*b"text"]
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_saved_config_asks_for_a_url_with_a_query(web, tmp_path, capsys, as_list):
+    (tmp_path / "a.txt").write_text("text " * 99)
+    url = f"{web.url}/a.txt?v=2"
+    arguments = {"path": [url] if as_list else url, "tokenizer": "byte", "seq_len": 8}
+    run("fit", write_config({"class_path": "TextFilesDM", "init_args": arguments}))
+    saved = next(Path("lightning_logs").rglob("config.yaml"))
+    assert "v=2" not in saved.read_text()
+    assert "Pass it again" in refusal(capsys, "fit", f"--config={saved}")
+
+
+def test_a_query_chooses_the_data_and_its_signature_does_not(serve, cache):
+    def answer(request):
+        text = re.search(r"v=(\w+)", request.path)[1] * 9
+        size = len(text)
+        return 206, {"ETag": '"1"', "Content-Range": f"bytes 0-{size - 1}/{size}"}, text
+
+    def start_of(*queries):
+        urls = [f"{url}/a.txt?{query}" for query in queries]
+        data = TextFilesDM(urls, tokenizer="byte", seq_len=8, split=(1, 0))
+        return "".join(data.decode(row["input_ids"][-1:]) for row in data.train_dataset)
+
+    url = serve(answer)
+    assert [start_of("v=a"), start_of("v=b"), start_of("v=a", "v=b")] == ["a", "b", "ab"]
+    for signature in ("X-Amz-Signature=hunter&X-Amz-Date=1", "se=2&sig=hunter"):
+        assert locate(f"{url}/a?v=a&{signature}").identity() == locate(f"{url}/a?v=a").identity()
+    assert "v=a" not in "".join(file.read_text() for file in cache.rglob("*.json"))
+
+
+def test_headers_do_not_follow_a_redirect_to_another_host(serve):
+    seen = []
+    other = serve(lambda request: seen.append(str(request.headers)) or (200, {}, "text"))
+    moves = {"/away": f"{other}/a", "/near": "/a", "/twice": "/away"}
+
+    def answer(request):
+        if "hunter" not in str(request.headers):
+            return 401, {}, ""
+        return (302, {"Location": moves[path]}, "") if (path := request.path) in moves else OK
+
+    url, options = serve(answer), {"headers": {"X-Api-Key": "hunter"}}
+    assert locate(f"{url}/near", options).read() == b"text"
+    for name in ("away", "twice"):
+        with pytest.raises(UserError, match="redirects to another host"):
+            locate(f"{url}/{name}", options).size()
+    assert locate(f"{url}/away", {"headers": {"Authorization": "hunter"}}).read() == b"text"
+    assert seen
+    assert "hunter" not in "".join(seen)
+
+
+def test_what_a_server_echoes_is_not_shown(serve):
+    def answer(request):
+        if request.path == "/moved":
+            return 302, {"Location": "/a?sig=hunter22"}, ""
+        return 403, {}, f"{request.path} {request.headers['Authorization']} <Code>No</Code>"
+
+    url = serve(answer).replace("//", "//me:hunter22@")
+    for path in (f"{url}/a", f"{url}/moved", f" {url}/a?x=hunter22"):
+        with pytest.raises(UserError, match=r"403 Forbidden \(No\)") as caught:
+            TextFilesDM(path, tokenizer="byte").setup()
+        assert "hunter" not in str(caught.value)
+        assert base64.b64encode(b"me:hunter22").decode() not in str(caught.value)
+
+
+def test_retry_after_is_honoured_where_the_signature_is_checked_first(serve):
+    def answer(request):
+        if not (request.headers["Authorization"] or "X-Amz-Signature" in request.path):
+            return 403, {}, ""
+        return OK if time.time() >= until else (503, {"Retry-After": "1"}, "")
+
+    until = time.time() + 0.9
+    options = KEYS | {"endpoint_url": serve(answer), "region": "auto"}
+    assert locate("s3://b/a", options | {"retry_config": {"max_retries": 1}}).read() == b"text"
+
+
+def test_a_forbidden_index_on_a_server_without_listing(web, tmp_path):
+    IDS.tofile(tmp_path / "train.bin")
+    web.set(throttle=1, status=403, match=r"train\.idx")
+    with pytest.raises(UserError, match=r"train\.idx.*credentials"):
+        TokenFilesDM(f"{web.url}/train.bin").setup()
