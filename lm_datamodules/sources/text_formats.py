@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cache, lru_cache, partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import ijson
@@ -335,11 +335,19 @@ def read_csv(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
     rows = _table(file)
     line, header = next(rows, (0, []))
     if header:
+        if not spellings_of(file.options.text_column, header):
+            _check_for_a_title(file, line)
         try:
             at = header.index(file.find_column(fields_from(header, [None] * len(header)), line))
         except UserError as error:
             raise UserError(f"{error} {_HEADER_FIRST}.") from None
         yield from in_blocks(row[at] for _, row in rows)
+
+
+def _check_for_a_title(file: TextFile, line: int) -> None:
+    for later, text in islice(enumerate(file.lines(), 1), line, 20):
+        if spellings_of(file.options.text_column, re.split(f'[{_DELIMITERS}"]', text)):
+            raise file.error(line, f"this is above the header on line {later}. Remove it.")
 
 
 def records_csv(file: TextFile, start: int, stop: int | None) -> Records:

@@ -185,7 +185,9 @@ def open_raw(head: Head, dtype: np.dtype[Any] | None) -> TokenFile:
     if dtype is None:
         raise UserError(
             f"{head.path} does not record the type of its ids. Pass the one it was written with: "
-            'usually dtype="uint16", as in nanoGPT, or "uint32" for over 65,536 tokens.'
+            'usually dtype="uint16", as in nanoGPT, or "uint32" for over 65,536 tokens. '
+            f"If it is Megatron's, check that {head.path.with_suffix('.idx').name} is there and "
+            "may be read."
         )
     count, left_over = divmod(head.size, dtype.itemsize)
     if left_over:

@@ -55,7 +55,7 @@ def write(path, content):
 
 
 def text_of(data, split):
-    store = getattr(data, f"{split}_dataset").store
+    store = getattr(data, f"{split}_dataset").by_source[""].store
     ids = store.read(0, len(store))
     return bytes(ids[ids < 256].tolist()).decode()
 

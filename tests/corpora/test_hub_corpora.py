@@ -39,7 +39,10 @@ def test_each_corpus_fits_validates_and_tests(hub, name, documents):
     trainer.fit(model, data)
     trainer.test(model, data, verbose=False)
     assert [shape for _, shape in model.seen] + model.evaluated == [(2, 32)] * 4
-    train, val = data.train_dataset.store.documents, data.val_dataset.store.documents
+    train, val = (
+        data.train_dataset.by_source[""].store.documents,
+        data.val_dataset.by_source[""].store.documents,
+    )
     if documents:
         assert train + val == documents
     else:

@@ -137,6 +137,11 @@ def test_other_fields_may_hold_anything(name):
         assert rows(name, "\n".join(lines[:count])) == TEXTS[:count]
 
 
+def test_an_array_keeps_large_integers():
+    (part,) = source("a.json", json.dumps([record := {"hash": 2**64 + 1, "score": 0.1}])).parts()
+    assert [found for found, _ in part.records()] == [record]
+
+
 def test_plain_text_as_people_save_it(monkeypatch):
     monkeypatch.setattr(text_file, "BLOCK_BYTES", 7)
     clean = "café\n\nNA\n007\n"
@@ -179,7 +184,7 @@ FAULTS = [
     ("a.csv", "text,,\na, b,\n", "line 2: the header names 1"),
     ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quoted field"),
     ("a.csv", 'text\n"Hello," she said\n', "line 2: a quoted field"),
-    ("a.csv", "\nMy export\nid,text\n1,a\n", "line 2: .* remove a title above it"),
+    ("a.csv", "\nMy export\nid,text\n1,a\n", "line 2: .* above the header on line 3"),
     ("a.csv", "id,body\n1,a\n", 'line 1: no "text" field'),
     ("a.jsonl", '[\n"a"\n]', "line 1: .* extension .json"),
     ("a.csv", "text,text\na,b\n", "line 1: several fields"),

@@ -226,13 +226,13 @@ def serve():
 def test_a_conflict_is_no_written_file(s3):
     Path("a.txt").write_text("text " * 99)
     quick = {"retry_config": {"max_retries": 3, "backoff": {"init_backoff": 0.01}}}
-    data = TextFilesDM("a.txt", tokenizer="byte", seq_len=8, split=(1, 0), storage_options=quick)
+    data = TextFilesDM("a.txt", tokenizer="byte", seq_len=8, storage_options=quick)
     with s3.behind_proxy(throttle=1, status=409, match=r"PUT .*\.bin") as proxy:
         with pytest.raises(UserError, match="409"):
-            data.export(f"{s3.url}/out")
+            data.export(f"{s3.url}/out", format="nanogpt")
         proxy.set(throttle=1, status=409, match=r"PUT .*\.bin", times=2)
-        data.export(f"{s3.url}/out")
-    assert TokenFilesDM(f"{s3.url}/out").train_dataset[0]["input_ids"].tolist()[:4] == [*b"text"]
+        data.export(f"{s3.url}/out", format="nanogpt")
+    assert np.frombuffer(s3.store.get("out/train.bin").bytes(), "<u2")[:4].tolist() == [*b"text"]
 
 
 @pytest.mark.parametrize("as_list", [False, True])
@@ -313,4 +313,7 @@ def test_a_forbidden_index_on_a_server_without_listing(web, tmp_path):
     IDS.tofile(tmp_path / "train.bin")
     web.set(throttle=1, status=403, match=r"train\.idx")
     with pytest.raises(UserError, match=r"train\.idx.*credentials"):
+        TokenFilesDM(f"{web.url}/train.bin").setup()
+    web.set(missing=403)
+    with pytest.raises(UserError, match=r"dtype=.*train\.idx is there and may be read"):
         TokenFilesDM(f"{web.url}/train.bin").setup()
