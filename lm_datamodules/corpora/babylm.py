@@ -66,7 +66,16 @@ class _BabyLM(Corpus):
 
     def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
         sources: dict[str, Source] = {}
-        found = find_files(self.path, "path", lambda f: bool(_split_of(f))) if self.path else None
+        found = (
+            find_files(
+                self.path,
+                "path",
+                lambda f: bool(_split_of(f)),
+                options=job.settings.storage_options,
+            )
+            if self.path
+            else None
+        )
         for split, repo in zip(_ENDINGS, self.repos, strict=True):
             if found is None:
                 named = (self.revision, "repo") if split == "train" else (None, f"{split}_repo")

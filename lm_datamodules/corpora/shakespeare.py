@@ -68,7 +68,12 @@ class _Shakespeare(Corpus):
     url: str
 
     def _sources(self, job: TokenizedCorpus) -> dict[str, Source]:
-        paths = find_files(self.path or self._download(job.cache), "path", is_text_file)
+        paths = find_files(
+            self.path or self._download(job.cache),
+            "path",
+            is_text_file,
+            options=job.settings.storage_options,
+        )
         return {"train": FileSource(paths, TextOptions())}
 
     def _cuts_tokens(self, split_by: str | None) -> bool:

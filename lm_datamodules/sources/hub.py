@@ -282,7 +282,8 @@ class Repository:
 
     def _known(self, what: str, find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """A fact about this commit or, if it cannot be had, the last commit that it is known of."""
-        if (known := read_json(self._record(self.commit, what))) is None:
+        known: dict[str, Any] | None = read_json(self._record(self.commit, what))
+        if known is None:
             seen = [] if self._is_settled else self._commits_seen()
             older = next(
                 ((c, kept) for c in seen if (kept := read_json(self._record(c, what)))), None
