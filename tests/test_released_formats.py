@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lm_datamodules import BestFit, LMDataModule, MixtureDM, Packed, TextFilesDM
+from lm_datamodules import BestFit, Corpus, LMDataModule, MixtureDM, Packed, TextFilesDM
 from lm_datamodules.loading.shuffle import permute
 
 from support import digest, quiet_trainer, stream_of, write_jsonl
@@ -22,17 +22,27 @@ TEXTS = ["one", "", "twö", "three and more", "4"]
 PINNED = json.loads((FORMAT_1 / "orders.json").read_text())
 
 
+class Texts(Corpus):
+    def __init__(self, texts):
+        self.texts = texts
+
+    def key(self):
+        return "fixed"
+
+    def read(self, part):
+        assert self.texts, "the cache was not used"
+        return self.texts
+
+
 class Fixed(LMDataModule):
+    """The cache was written when this had `documents()`, and "fixed" was its `corpus_key()`."""
+
     def __init__(self, texts=None, **options):
         super().__init__(tokenizer="byte", seq_len=8, split=(1, 0), **options)
         self.texts = texts
 
-    def corpus_key(self):
-        return "fixed"
-
-    def documents(self, split):
-        assert self.texts, "the cache was not used"
-        return self.texts
+    def make_corpus(self):
+        return Texts(self.texts)
 
 
 def mixture(folder, weights, **options):

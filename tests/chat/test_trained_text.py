@@ -1,6 +1,7 @@
 """Conversations as they come in real files train on the right text, or are refused."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,21 @@ def real_ids(row):
     return row["input_ids"][row["attention_mask"] == 1].tolist()
 
 
+def as_text(tokenizer, text):
+    """The ids of `text` after a special token, where each one that it spells is text apart."""
+
+    def after_newline(piece, **options):
+        newline, ids = tokenizer(
+            ["\n", "\n" + piece], add_special_tokens=False, **options
+        ).input_ids
+        assert ids[: len(newline)] == newline
+        return ids[len(newline) :]
+
+    first, *rest = re.split(f"({'|'.join(map(re.escape, tokenizer.all_special_tokens))})", text)
+    ids = tokenizer.encode(tokenizer.eos_token + first, add_special_tokens=False)[1:]
+    return ids + [id_ for one in rest for id_ in after_newline(one, split_special_tokens=True)]
+
+
 both = pytest.mark.parametrize("kind", [ChatDM, PromptDM])
 
 
@@ -67,8 +83,9 @@ def test_only_the_template_makes_special_tokens(family):
         return
     (row,) = data_of([messages], tokenizer=tokenizer).train_dataset
     assert [id_ for id_ in real_ids(row) if id_ in (1, 2)] == [1, 2, 1, 2]
-    expected = tokenizer.apply_chat_template(messages, sanitize_control_tokens=True)
-    assert real_ids(row) == expected["input_ids"]
+    turns = [f"{message['role']}:{message['content']}" for message in messages]
+    expected = [id_ for text in turns for id_ in (1, *as_text(tokenizer, text), 2)]
+    assert real_ids(row) == expected
 
 
 def test_a_tokenizer_in_python_spells_them_too():

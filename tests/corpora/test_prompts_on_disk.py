@@ -75,7 +75,11 @@ def observed(data, options, caplog):
     rows += [[*b["inputs"].values(), b["targets"]] for b in module.predict_dataloader()]
     digest = hashlib.sha256(json.dumps(rows, default=lambda ids: ids.tolist()).encode())
     said = re.findall(r"has \d+ records? with no target|cut [\d,]+ records? of [\d,]+", caplog.text)
-    return [split.store.fingerprint for split in splits], digest.hexdigest()[:16], said
+    return (
+        [split.by_source[""].store.fingerprint for split in splits],
+        digest.hexdigest()[:16],
+        said,
+    )
 
 
 def write(path, records):

@@ -96,7 +96,7 @@ def test_the_files_of_the_real_tools(shared, expected, cache):
         ids = stream_of(data, split)
         assert (len(ids), max(ids)) == (sample["tokens"], sample["max_id"])
         assert (ids[:8], digest(ids)) == (sample["first_ids"], sample["sha256_16"])
-        store = getattr(data, f"{split}_dataset").store
+        store = getattr(data, f"{split}_dataset").by_source[""].store
         assert [Path(shard.name).name for shard in store.shards] == sample["files"]
         assert [shard.count for shard in store.shards] == sample["tokens_per_file"]
         assert {shard.tokens().dtype.name for shard in store.shards} == {sample["dtype"]}

@@ -6,11 +6,12 @@ import pickle
 import resource
 import signal
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from lm_datamodules import LMDataModule, Packed, TextFilesDM
+from lm_datamodules import Corpus, LMDataModule, Packed, TextFilesDM
 from lm_datamodules.sources import files
 from lm_datamodules.sources.text_file import TextFile
 from lm_datamodules.tokens import encoder
@@ -157,26 +158,36 @@ def test_one_document_divided_among_tasks(tmp_path, cache, monkeypatch):
     assert "1 document," in str(data)
 
 
-class Watched(LMDataModule):
+@dataclass
+class Watched(Corpus):
     """Notes each time that it is read and, if told to, stalls in the middle."""
 
-    def __init__(self, log, stall=0):
-        super().__init__(**SETTINGS)
-        self.log_path, self.stall = Path(log), stall
+    log: Path
+    stall: float = 0
+    version: str | None = "1"
 
-    def corpus_key(self):
-        return "1"
+    def key(self):
+        return self.version
 
-    def documents(self, split):
+    def read(self, part):
         yield from TEXTS[:100]
-        with self.log_path.open("a") as log:
+        with self.log.open("a") as log:
             log.write("read\n")
         time.sleep(self.stall)
         yield from TEXTS[100:]
 
 
+class OwnDM(LMDataModule):
+    def __init__(self, corpus):
+        super().__init__(**SETTINGS)
+        self.corpus = corpus
+
+    def make_corpus(self):
+        return self.corpus
+
+
 def build(log, stall):
-    return stream_of(Watched(log, stall))
+    return stream_of(OwnDM(Watched(log, stall)))
 
 
 def test_two_processes_share_one_build(tmp_path):
@@ -209,12 +220,8 @@ def test_the_run_after_a_failed_write_is_right(corpus):
 
 
 def test_a_corpus_with_no_key_is_not_cached(tmp_path, cache):
-    class Unkeyed(Watched):
-        def corpus_key(self):
-            return None
-
     for runs in (1, 2):
-        data = Unkeyed(tmp_path / "log")
+        data = OwnDM(Watched(tmp_path / "log", version=None))
         data.prepare_data()
         assert stream_of(data) == TOKENS
         assert (tmp_path / "log").read_text() == "read\n" * runs

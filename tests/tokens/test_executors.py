@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from distributed import Client, LocalCluster
 
-from lm_datamodules import C4DM, LMDataModule, TextFilesDM
+from lm_datamodules import C4DM, Corpus, LMDataModule, TextFilesDM
 from lm_datamodules.sources import files
 
 from support import sentences, write_jsonl
@@ -77,7 +77,7 @@ def test_a_bad_row_beyond_the_limit_is_no_error_on_an_executor_either(tmp_path):
         options = {"tokenizer": "byte", "split": (1, 0)}
         data = TextFilesDM([first, second], max_train_tokens=3_100_000, **options)
         data.prepare_data(threads)
-        assert len(data.train_dataset.store) == 3_100_000
+        assert len(data.train_dataset.by_source[""].store) == 3_100_000
         with pytest.raises(ValueError, match="2.jsonl, line 3"):
             TextFilesDM([first, second], **options).prepare_data(threads)
 
@@ -95,8 +95,8 @@ class Watched:
         self.executor, self.fatal, self.marker, self.tasks = executor, fatal, marker, []
 
     def submit(self, task):
-        self.tasks.append(task.path.name)
-        is_fatal, marker = task.path.name == self.fatal, self.marker
+        self.tasks.append(number := int(task.path.name[:6]))
+        is_fatal, marker = number == self.fatal, self.marker
 
         def run():
             def die(_):
@@ -112,7 +112,7 @@ class Watched:
 
 def test_a_worker_killed_in_the_middle_of_a_task(corpus, tmp_path, dask):
     marker = str(tmp_path / "died")
-    executor = Watched(dask.get_executor(), "000003.bin", marker)
+    executor = Watched(dask.get_executor(), 3, marker)
     whole = build(corpus, tmp_path / "alone", split=(1, 0))
     assert build(corpus, tmp_path / "cluster", executor, split=(1, 0)) == whole
     assert os.path.exists(marker)
@@ -129,13 +129,13 @@ def test_a_rerun_does_only_what_is_missing(corpus, tmp_path, dask):
     cache = tmp_path / "cluster"
     with pytest.raises(ValueError, match="invalid literal"):
         build(corpus, cache, Dying(dask.get_executor()), split=(1, 0))
-    shards = sorted(path.name for path in whole if path.suffix == ".bin")
+    shards = sorted(int(path.stem) for path in whole if path.suffix == ".bin")
     assert build(corpus, cache, rerun := Watched(dask.get_executor()), split=(1, 0)) == whole
     assert rerun.tasks == shards[4:]
 
     next(cache.glob("tokens/*/000002.bin")).unlink()
     assert build(corpus, cache, repair := Watched(dask.get_executor()), split=(1, 0)) == whole
-    assert repair.tasks == ["000002.bin"]
+    assert repair.tasks == [2]
 
 
 def test_a_task_does_not_carry_the_tokenizer(corpus, tmp_path):
@@ -165,9 +165,13 @@ def test_workers_that_write_to_another_disk(corpus, tmp_path, has_folder):
 
 
 def test_a_corpus_with_no_key_stays_off_the_executor():
-    class Uncached(LMDataModule):
-        def documents(self, split):
+    class Unkeyed(Corpus):
+        def read(self, part):
             return ["abc"]
+
+    class Uncached(LMDataModule):
+        def make_corpus(self):
+            return Unkeyed()
 
     data = Uncached(tokenizer="byte", split=(1, 0), seq_len=4)
     data.prepare_data(executor := Watched(None))

@@ -208,7 +208,7 @@ def test_other_data_is_never_overwritten(notes, text_file, layout):
 
 def test_the_other_tools_layouts(notes):
     original = TextFilesDM(notes, tokenizer="char", seq_len=16, split=(1, 0))
-    texts = list(original.documents("train"))
+    texts = [text for number in range(4) for text in sentences(120)[number::4]]
     documents = [[*original.encode(text), original.vocab_size - 1] for text in texts]
     original.export("nano", format="nanogpt")
     ids = np.memmap("nano/train.bin", np.uint16, "r")
@@ -275,7 +275,7 @@ def test_the_command_line_and_the_perplexity_callback(notes):
 def test_format_1_opens():
     """Never edit the fixture."""
     text = TokenFilesDM(FIXTURE / "text")
-    tokens = text.train_dataset.store
+    tokens = text.train_dataset.by_source[""].store
     assert text.decode(tokens.read(0, len(tokens))) == "to be, or not to be: that is t"
     assert (text.seq_len, text.batch_format, len(text.train_dataset)) == (4, "xy", 26)
     assert text.val_dataset.identity()["tokens"] == "f8d850fcea0ac40e:30+10"
@@ -334,21 +334,21 @@ def test_a_file_system_with_no_hard_links(notes, monkeypatch, layout):
         original.export("plain", format="megatron")
 
 
-def export_until_killed(notes):
-    os.fsync = lambda file: Path("out/train.bin").exists() and os._exit(0)
-    TextFilesDM(notes, **BYTES).export("out", format="nanogpt")
+def export_until_killed(notes, layout, written):
+    os.fsync = lambda file: any(Path("out").glob(written)) and os._exit(0)
+    TextFilesDM(notes, **BYTES).export("out", format=layout)
 
 
-def test_a_rerun_removes_what_a_killed_export_left(notes):
-    (
-        killed := multiprocessing.get_context("fork").Process(
-            target=export_until_killed, args=[notes]
-        )
-    ).start()
+@pytest.mark.parametrize(
+    ("layout", "written"), [("nanogpt", "train.bin"), ("lm-datamodules", "tokens/*/*.tokens")]
+)
+def test_a_rerun_removes_what_a_killed_export_left(notes, layout, written):
+    fork = multiprocessing.get_context("fork")
+    (killed := fork.Process(target=export_until_killed, args=[notes, layout, written])).start()
     killed.join()
-    assert [*Path("out").glob("*.tmp")]
-    TextFilesDM(notes, **BYTES).export("out", format="nanogpt")
-    assert not [*Path("out").glob("*.tmp")]
+    assert [*Path("out").rglob("*.tmp")]
+    TextFilesDM(notes, **BYTES).export("out", format=layout)
+    assert not [*Path("out").rglob("*.tmp")]
     run("verify", "out")
 
 

@@ -41,10 +41,10 @@ def test_a_sample_follows_the_split_seed_alone_and_keeps_short_documents_whole(t
     def sample(**options):
         data = TextFilesDM(path, split=(1, 0), max_train_tokens=5000, **BYTES)
         data = MixtureDM({"a": data}, limit_by="sample", **options)
-        dataset = pickle.loads(pickle.dumps(data.train_dataset.sources["a"]))
-        ids, ends = dataset.store.read(0, 5000), np.concatenate([*dataset.store.document_ends()])
+        store = pickle.loads(pickle.dumps(data.train_dataset.sources["a"])).by_source[""].store
+        ids, ends = store.read(0, 5000), np.concatenate([*store.document_ends()])
         found = [data.decode(piece) for piece in np.split(ids, ends[:-1])]
-        return found, dataset.identity()["tokens"]
+        return found, store.fingerprint
 
     found, identity = sample()
     assert len(set(found) - {f"{text}<|endoftext|>" for text in texts}) <= 1

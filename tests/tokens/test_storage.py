@@ -8,7 +8,7 @@ import pytest
 
 from lm_datamodules import BestFit, Packed, PerDocument, Sliding
 from lm_datamodules.loading.chunking import Layout
-from lm_datamodules.loading.dataset import ChunkedDataset
+from lm_datamodules.loading.source_rows import SourceRows
 from lm_datamodules.sources.base import Part, Source
 from lm_datamodules.storage import Region, locate
 from lm_datamodules.tokenization import load_tokenizer
@@ -86,5 +86,5 @@ def test_dropped_records(tmp_path, monkeypatch, batch_size, block, limit, text, 
     assert (store.skipped, store.filtered) == (skipped, filtered)
     shard = json.loads((recipe.folder(tmp_path) / "manifest.json").read_text())["shards"][0]
     assert ("filtered" in shard) == bool(filtered)
-    summary = ChunkedDataset(store, Packed(), Layout(2, 0, 0, None, 0, tmp_path, 2), "hf").summary()
+    summary = SourceRows(store, Packed(), Layout(2, 0, 0, None, 0, tmp_path, 2), "hf").summary()
     assert (f"{filtered} records dropped by transform" in summary) == bool(filtered)

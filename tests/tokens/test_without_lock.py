@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from filelock import FileLock
 
-from lm_datamodules import Packed, TextFilesDM
+from lm_datamodules import Corpus, LMDataModule, Packed, TextFilesDM
 from lm_datamodules.cli.main import main
 from lm_datamodules.sources import files
 from lm_datamodules.tokens.shard_writer import ShardTask
@@ -33,24 +33,48 @@ def build(corpus, limit=None):
     return stream_of(TextFilesDM(corpus, max_train_tokens=limit, **options))
 
 
-@pytest.mark.parametrize("second_fails", [False, True])
-def test_a_second_builder_comes_in_the_middle_of_a_draft(corpus, cache, monkeypatch, second_fails):
-    encoded, tasks = ShardTask._encoded, []
+class Parts(Corpus):
+    """Calls `midway` with the number of each part that has been half read."""
 
-    def interleaved(task):
-        tasks.append(task.path.name)
+    def __init__(self, midway):
+        self.midway = midway
+
+    def key(self):
+        return "1"
+
+    def parts(self, split):
+        return range(4)
+
+    def read(self, part):
+        yield from TEXTS[50 * part : 50 * part + 25]
+        self.midway(part)
+        yield from TEXTS[50 * part + 25 : 50 * part + 50]
+
+
+def build_parts(midway):
+    class PartsDM(LMDataModule):
+        def make_corpus(self):
+            return Parts(midway)
+
+    return stream_of(PartsDM(tokenizer="byte", split=(1, 0), chunking=Packed(keep_tail=True)))
+
+
+@pytest.mark.parametrize("second_fails", [False, True])
+def test_a_second_builder_comes_in_the_middle_of_a_draft(corpus, cache, second_fails):
+    tasks = []
+
+    def midway(part):
+        tasks.append(part)
         if len(tasks) == 3 and second_fails:
             with pytest.raises(MemoryError):
-                build(corpus)
+                build_parts(midway)
         elif len(tasks) == 3:
-            assert build(corpus) == TOKENS
+            assert build_parts(midway) == TOKENS
         elif len(tasks) == 4 and second_fails:
             raise MemoryError
-        yield from encoded(task)
 
-    monkeypatch.setattr(ShardTask, "_encoded", interleaved)
-    assert build(corpus) == TOKENS
-    assert tasks[:4] == ["000000.bin", "000001.bin", "000002.bin", "000002.bin"]
+    assert build_parts(midway) == TOKENS
+    assert tasks == [0, 1, 2, 2, 3]
     assert not list(cache.glob("tokens/*/work"))
 
 
@@ -67,18 +91,18 @@ def test_builders_that_race(corpus, limit):
 
 
 def test_ctrl_c_in_prepare_is_one_line_and_keeps_finished_work(corpus, monkeypatch, capsys):
-    encoded, tasks = ShardTask._encoded, []
+    run, tasks = ShardTask.__call__, []
 
-    def interrupted(task):
-        tasks.append(task.path.name)
+    def interrupted(task, on_progress):
+        tasks.append(int(task.path.name[:6]))
         if len(tasks) == 2:
             raise KeyboardInterrupt
-        yield from encoded(task)
+        return run(task, on_progress)
 
-    monkeypatch.setattr(ShardTask, "_encoded", interrupted)
+    monkeypatch.setattr(ShardTask, "__call__", interrupted)
     data = ["--data=TextFilesDM", f"--data.path={corpus}", "--data.tokenizer=byte"]
     with pytest.raises(SystemExit, match="130"):
         main(["prepare", *data, "--data.split=1-0"])
     assert "interrupted" in capsys.readouterr().err
     assert build(corpus) == TOKENS
-    assert tasks.count("000000.bin") == 1
+    assert tasks.count(0) == 1
