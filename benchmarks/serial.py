@@ -27,7 +27,6 @@ from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from lm_datamodules.tokens.machine import CORES_VARIABLE
 
 from lm_datamodules.sources import files
 from lm_datamodules.sources.text_file import TextOptions
@@ -35,6 +34,7 @@ from lm_datamodules.storage import locate
 from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.tokenization.base import Encoded
 from lm_datamodules.tokens import Recipe, build, prepare_store
+from lm_datamodules.tokens.build import CORES_VARIABLE
 
 from .corpus import gather_documents
 

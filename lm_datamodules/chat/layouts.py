@@ -46,6 +46,7 @@ _OF_RECORDS = frozenset(
 _OF_TURNS = frozenset(
     (*_MARKS, *_REASONING, "role", "from", "content", "value", "tool_calls", "function_call")
 )
+HEADER_FIRST = "A table must start with its header, with no title above it"
 _TRANSFORM = "Convert it with transform="
 
 
@@ -194,7 +195,7 @@ def _turns(record: Mapping[str, Any]) -> tuple[list[Any], int]:
     found = ", ".join(f'"{key}"' for key, value in record.items() if value is not None)
     raise bad_record(
         'no conversation: it needs "messages", "conversations", "instruction" with "output", or '
-        f'"prompt" with "completion" (found: {found})',
+        f'"prompt" with "completion" (found: {found}). {HEADER_FIRST}',
         _TRANSFORM,
     )
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..chat.layouts import LABELS, SETTINGS, TURNS, is_turns, label_fault
+from ..chat.layouts import HEADER_FIRST, LABELS, SETTINGS, TURNS, is_turns, label_fault
 from ..errors import UserError
 from ..sources.base import (
     Block,
@@ -35,7 +35,7 @@ from ..sources.text_file import TextFile, TextOptions
 from ..sources.transform import Transform
 from ..storage import is_url, locate
 from ..tokenization import Tokenizer
-from ..tokenization.characters import ByteTokenizer
+from ..tokenization.base import ByteTokenizer
 from ..tokens.build import Recipe
 from ..tokens.encoder import Selection
 from ..tokens.prepare import prepare_store
@@ -43,6 +43,9 @@ from ..tokens.record_encoder import BadRecord, Example, RecordEncoder
 from ..tokens.store import Shard, TokenStore
 
 _OF_CONVERSATIONS = (*TURNS, *SETTINGS, *LABELS, "functions", "completion")
+# What a spool's notes call the number of its conversations.
+CONVERSATIONS = "conversations"
+_RECORDS_AT_ONCE = 512
 
 
 class Record(NamedTuple):
@@ -58,7 +61,7 @@ class Record(NamedTuple):
 
 @dataclass
 class PromptRecords(Source, Part):
-    """`columns` names the prompt's field and, if there is one, the target's."""
+    """The user's records, checked. `columns` names the prompt's field, and the target's if any."""
 
     data: Any
     argument: str
@@ -68,7 +71,6 @@ class PromptRecords(Source, Part):
     transform: Transform | None = None
     storage_options: StorageOptions = None
     label: str = "the prompts"
-    edition: int = 2
 
     def __post_init__(self) -> None:
         data, self._files = self.data, None
@@ -97,7 +99,7 @@ class PromptRecords(Source, Part):
             "columns": self.columns,
             "quoting": self.quoting,
             "transform": self.transform and self.transform.identity(),
-            **({"edition": self.edition} if self.edition > 1 else {}),
+            "edition": 2,
         }
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
@@ -118,10 +120,10 @@ class PromptRecords(Source, Part):
                 if row is None:
                     yield None, place
                     continue
-            if self.edition > 1 and isinstance(row, Mapping):
+            if isinstance(row, Mapping):
                 row = respelled(row, {*self.columns, *_OF_CONVERSATIONS})
                 _check_label(row, self.columns, place)
-            if conversation := _conversation_in(row, self.columns, self.edition):
+            if conversation := _conversation_in(row, self.columns):
                 yield Record(conversation), place
             elif self.transform or not self._files:
                 yield _checked(row, place, self.columns), place
@@ -152,7 +154,7 @@ def _check_label(row: Mapping[str, Any], columns: Sequence[str], place: Place) -
         raise UserError(f"{place()}: {fault[0]}. {fault[1]}.")
 
 
-def _conversation_in(row: Any, columns: Sequence[str], edition: int) -> dict[str, Any] | None:
+def _conversation_in(row: Any, columns: Sequence[str]) -> dict[str, Any] | None:
     """As a record that `parse_conversation` takes."""
     if isinstance(row, list | tuple):
         if is_turns(row):
@@ -165,19 +167,22 @@ def _conversation_in(row: Any, columns: Sequence[str], edition: int) -> dict[str
     if not is_turns(prompt):
         return None
     target = row.get(columns[1], row.get("completion")) if len(columns) > 1 else None
-    if edition > 1 and is_turns([target]):
+    if is_turns([target]):
         target = [target]
     if target is not None and not isinstance(target, list | tuple):
         target = [{"role": "assistant", "content": str(target)}]
-    names = (*SETTINGS, *LABELS, "functions") if edition > 1 else SETTINGS
-    rest = {name: row[name] for name in names if name in row}
+    rest = {name: row[name] for name in (*SETTINGS, *LABELS, "functions") if name in row}
     return {"messages": [*prompt, *(target or [])], **rest}
 
 
 def texts_in(record: Mapping[str, Any], columns: Sequence[str], place: Place) -> tuple[str, ...]:
     """Of a file's record. Null gives "", and a number its text."""
     texts = []
-    for name in (find_column(column, record, place(), False) for column in columns):
+    try:
+        names = [find_column(column, record, place(), False) for column in columns]
+    except UserError as error:
+        raise UserError(f"{error} {HEADER_FIRST}.") from None
+    for name in names:
         if type(value := record[name]) not in (str, int, float, Decimal, type(None)):
             problem = wrong_type(name, type(value).__name__, "Name a field of strings")
             raise UserError(f"{place()}: {problem}")
@@ -206,7 +211,7 @@ def _checked(row: Any, place: Place, columns: Sequence[str]) -> Record:
             found = ", ".join(f'"{name}"' for name in row)
             raise UserError(
                 f'{place()}: no "{missing[0]}" field (found: {found}). Pass prompt_column= and '
-                "target_column=."
+                f"target_column=. {HEADER_FIRST}."
             )
         row = [row[column] for column in columns]
     is_pair = isinstance(row, Sequence) and not isinstance(row, str) and len(row) in (1, 2)
@@ -216,10 +221,6 @@ def _checked(row: Any, place: Place, columns: Sequence[str]) -> Record:
     if not record.prompt:
         raise UserError(f"{place()}: the prompt is empty. Fill it in, or remove the record.")
     return record
-
-
-CONVERSATIONS = "conversations"
-_RECORDS_AT_ONCE = 512
 
 
 class NotingInput(Transform):

@@ -13,8 +13,7 @@ import xxhash
 
 from ..cache import digest_of
 from ..errors import MissingFileError, UserError, first_line
-from .base import Encoded, Tokenizer
-from .characters import ByteTokenizer
+from .base import ByteTokenizer, Encoded, Tokenizer
 from .json_tokenizer import JsonTokenizer
 
 # A Hub name, a folder, a tokenizer.json, "char", "byte", or a Transformers or `tokenizers` object.

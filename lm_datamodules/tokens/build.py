@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -42,12 +43,17 @@ class Recipe:
     # The store ends after exactly this many tokens.
     limit: int | None = None
 
+    @cached_property
+    def identity(self) -> object:
+        """The source's, as it was when the key was first worked out."""
+        return self.source.identity()
+
     def description(self) -> list[object] | None:
         """What the key is a digest of. None if nothing tells when the source has changed."""
-        if (identity := self.source.identity()) is None:
+        if self.identity is None:
             return None
         # Version 1 of the key. What is added later must be left out where it changes no token.
-        return [identity, self.tokenizer.digest, *self.encoder.markers, self.limit]
+        return [self.identity, self.tokenizer.digest, *self.encoder.markers, self.limit]
 
     def folder(self, cache: Path) -> Path | None:
         """Where the store is built."""
@@ -74,7 +80,6 @@ class Build:
         self._recipe, self._folder, self._suffix = recipe, folder, suffix
         self._executor, self._has_own_workers = executor, False
         self._tokenizer: Tokenizer | Location = recipe.tokenizer
-        self._identity = recipe.source.identity()
         self._parts = recipe.source.parts(recipe.tokenizer.cut_points)
         # By the number of the part: its task, and the limit that it was given.
         self._running: dict[int, tuple[Future[ShardRecord], int | None]] = {}
@@ -99,7 +104,7 @@ class Build:
             else:
                 for future, _ in self._running.values():
                     future.cancel()
-        if recipe.source.identity() != self._identity:
+        if recipe.source.identity() != recipe.identity:
             raise SourceChangedError(
                 f"{recipe.source.label} changed while it was being read. Let whatever writes it "
                 "finish, then run again."

@@ -22,7 +22,7 @@ from ..reporting import progress_bar
 from ..storage import Location, without_secrets
 from ..terminal import printable
 from ..tokenization import Tokenizer
-from ..tokenization.characters import CharTokenizer
+from ..tokenization.base import CharTokenizer
 from .build import Build, Recipe
 from .encoder import Tokens, dtype_for
 from .export_format import (

@@ -15,7 +15,7 @@ from ..cache import digest_of
 from ..errors import UserError
 from ..storage import Location, is_url, locate, without_secrets
 from ..tokenization import Tokenizer
-from ..tokenization.characters import ByteTokenizer, CharTokenizer
+from ..tokenization.base import ByteTokenizer, CharTokenizer
 from ..tokenization.json_tokenizer import JsonTokenizer
 from .checks import Check, failing, hash_of
 from .manifest import Manifest, ShardRecord

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..sources.contents import alphabet_of
 from ..sources.hub import has_other_ranks, once_per_job, patiently
 from ..sources.transform import Transform
 from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
-from ..tokenization.characters import CharTokenizer
+from ..tokenization.base import CharTokenizer
 from ..tokenization.loading import snapshot
 from .build import Recipe
 from .corpus import Corpus
@@ -30,6 +30,8 @@ from .store import TokenStore
 # Without a limit, holding out documents would read all of a corpus of any size.
 HELD_OUT_TOKENS = 10_000_000
 _DERIVED = {"derived": True}
+
+Builder: TypeAlias = Callable[[Recipe, Executor | None], TokenStore]
 
 
 class Logger(Protocol):
@@ -74,7 +76,10 @@ class Settings:
 
 
 class TokenizedCorpus:
-    """Nothing is listed, loaded or read until it is needed, and nothing twice."""
+    """A corpus with a tokenizer, which gives the store of each split.
+
+    Nothing is listed, loaded or read until it is needed, and nothing twice.
+    """
 
     def __init__(
         self,
@@ -86,6 +91,7 @@ class TokenizedCorpus:
         self.settings = settings
         self.say = say
         self.cache = cache_root(settings.cache_dir)
+        self.build: Builder = partial(_in_cache, self.cache)
         self._make_corpus = make_corpus
         # Those loaded so far, by this corpus or by others that are mixed with it.
         self._tokenizers = tokenizers
@@ -149,14 +155,11 @@ class TokenizedCorpus:
         ):
             vars(self).pop(name, None)
 
-    def build(self, recipe: Recipe, executor: Executor | None) -> TokenStore:
-        return prepare_store(recipe, self.cache, executor)
-
-    def building_with(self, build: Callable[[Recipe, Executor | None], TokenStore]) -> Self:
+    def building_with(self, build: Builder) -> Self:
         """A fresh look at the same corpus, whose stores `build` makes in place of the cache."""
         job = copy.copy(self)
         job.refresh(lists_again=True)
-        vars(job)["build"] = build
+        job.build = build
         return job
 
     def markers(self, with_eos: bool = True) -> tuple[int | None, int | None]:
@@ -249,6 +252,10 @@ class TokenizedCorpus:
 
     def _reading(self) -> AbstractContextManager[None]:
         return self.transform.in_use() if self.transform else nullcontext()
+
+
+def _in_cache(cache: Path, recipe: Recipe, executor: Executor | None) -> TokenStore:
+    return prepare_store(recipe, cache, executor)
 
 
 def load_shared_tokenizer(spec: TokenizerLike, cache: Path, *tokens: str | None) -> Tokenizer:

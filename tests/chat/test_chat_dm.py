@@ -26,7 +26,6 @@ from lm_datamodules import (
     TokenFilesDM,
 )
 from lm_datamodules.errors import UserError
-from lm_datamodules.tokens.tokenized import Settings
 
 from support import quiet_trainer, sentences
 from support.commands import logged, refusal, run, write_config
@@ -170,7 +169,7 @@ def test_mistakes_are_named():
         data_of(tokenizer="char").setup()
     with pytest.raises(UserError, match="train_on"):
         data_of(train_on="user")
-    with pytest.raises(TypeError, match="add_eos"):
+    with pytest.raises(UserError, match="add_eos"):
         data_of(add_eos=False)
 
 
@@ -359,12 +358,15 @@ def fit_and_validate(ranks, chunking):
     return [trainer.global_step, trainer.callback_metrics["val/loss"].item(), *weights]
 
 
-@pytest.mark.parametrize("chunking", [None, BestFit()], ids=str)
-def test_three_ranks_end_with_the_weights_and_loss_of_one(chunking):
-    alone = fit_and_validate(1, chunking)
-    assert alone[0] >= 2
-    for found in run_ranks(fit_and_validate, 3, 3, chunking):
-        assert found == pytest.approx(alone, abs=1e-6)
+def with_each_chunking(ranks):
+    return [fit_and_validate(ranks, chunking) for chunking in (None, BestFit())]
+
+
+def test_three_ranks_end_with_the_weights_and_loss_of_one():
+    alone = with_each_chunking(1)
+    assert all(steps >= 2 for steps, *_ in alone)
+    for found in run_ranks(with_each_chunking, 3, 3):
+        assert found == [pytest.approx(one, abs=1e-6) for one in alone]
 
 
 def test_yaml_fits_and_inspect_marks_the_trained_tokens(capsys):
@@ -383,16 +385,21 @@ def test_yaml_fits_and_inspect_marks_the_trained_tokens(capsys):
 
 
 def pinned(folder):
-    return data_of([chat("hi", "yo"), chat("1+1", "2", "2+2", "4" * 70)], cache_dir=folder)
+    """The data of a run that began under the first defaults."""
+    records = [chat("hi", "yo"), chat("1+1", "2", "2+2", "4" * 70)]
+    next((today := data_of(records, batch_size=1)).iter_batches())
+    state = today.state_dict()
+    state["order"]["edition"] = 1
+    (data := data_of(records, batch_size=1, cache_dir=folder)).load_state_dict(state)
+    return data
 
 
-def test_format_2_is_still_written_and_opened(tmp_path, monkeypatch):
+def test_format_2_is_still_written_and_opened(tmp_path):
     def files(folder):
         [manifest] = folder.glob("tokens/*/manifest.json")
         shards = {p.relative_to(folder): p.read_bytes() for p in folder.glob("tokens/*/*.bin")}
         return json.loads(manifest.read_text()) | {"digest": None}, shards
 
-    monkeypatch.setattr(Settings, "edition", 1)
     pinned(tmp_path / "new").setup()
     assert files(tmp_path / "new") == files(FORMAT_2 / "cache")
     shutil.copytree(FORMAT_2 / "cache", old := tmp_path / "old")

@@ -325,7 +325,7 @@ def test_training_and_resuming_with_no_tokenizer(dtype):
     trainer.save_checkpoint("a.ckpt")
     again = TokenFilesDM.load_from_checkpoint("a.ckpt", weights_only=True)
     assert (again.dtype, again.state_dict()) == ("uint16", data.state_dict())
-    with pytest.raises(UserError, match=r"PerplexityCallback\(tokenizer="):
+    with pytest.raises(UserError, match="PerplexityCallback.*tokenizer="):
         quiet_trainer(callbacks=[PerplexityCallback()]).validate(model, datamodule=again)
 
 

@@ -34,12 +34,10 @@ class Mine(Sliding):
     extra: int = 0
 
 
-def test_descriptions_are_the_released_ones(monkeypatch):
-    for kind in (Packed, BestFit, PerDocument):
-        monkeypatch.setattr(kind, "__str__", lambda self: "renamed")
+def test_descriptions_are_the_released_ones():
     chunkings = [Packed(), Packed(3, True, True, True, True), Sliding(), Sliding(2)]
     chunkings += [BestFit(), BestFit(False), PerDocument(), Mine(2, 5)]
-    assert [chunking.description() for chunking in chunkings] == [
+    assert [str(chunking) for chunking in chunkings] == [
         "Packed()",
         "Packed(offset=3, random_offset=True, start_with_bos=True, isolate_documents=True, "
         "keep_tail=True)",
