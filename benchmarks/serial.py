@@ -35,6 +35,7 @@ from lm_datamodules.tokenization import Tokenizer, load_tokenizer
 from lm_datamodules.tokenization.base import Encoded
 from lm_datamodules.tokens import Recipe, build, prepare_store
 from lm_datamodules.tokens.build import CORES_VARIABLE
+from lm_datamodules.tokens.encoder import TextEncoder
 
 from .corpus import gather_documents
 
@@ -77,7 +78,7 @@ def prepare(paths: list[Path], tokenizer: Tokenizer, cores: int) -> Seconds:
         spent.append((thread.name.startswith("decompress"), time.thread_time()))
 
     source = files.FileSource([*map(locate, paths)], TextOptions())
-    recipe = Recipe(source, tokenizer, eos=tokenizer.eos_id)
+    recipe = Recipe(source, tokenizer, TextEncoder(eos=tokenizer.eos_id))
     with (
         tempfile.TemporaryDirectory() as cache,
         patch.dict(os.environ, {CORES_VARIABLE: str(cores)}),
