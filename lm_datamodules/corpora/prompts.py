@@ -227,7 +227,7 @@ class PromptDM(LMDataModule):
         target_column: The field that holds the target. None if there are only prompts.
         encoding: Of the files, as Python names it.
         quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
-            fields. By default they enclose fields, and a file that leaves doubt is reported.
+            fields. By default they enclose fields, and a file that leaves doubt is refused.
         chat_template: For conversations: a template, as text or a file, if not the tokenizer's.
         template_kwargs: Variables for the template.
         options: The keywords of `LMDataModule`.

@@ -21,7 +21,7 @@ class TextFilesDM(LMDataModule):
         separator: What stands between documents in plain text. By default, a file is one document.
         encoding: Of the files, as Python names it.
         quoting: False if quotes in CSV and TSV files are ordinary text, True if they enclose
-            fields. By default they enclose fields, and a file that leaves doubt is reported.
+            fields. By default they enclose fields, and a file that leaves doubt is refused.
         options: The keywords of `LMDataModule`.
     """
 
