@@ -6,7 +6,6 @@ import torch
 
 import lm_datamodules
 from lm_datamodules import C4DM, BabyLMDM, BookCorpusDM, Packed, TinyStoriesDM
-from lm_datamodules.datamodule import text
 from lm_datamodules.tokens import prepare
 
 from support import digest, quiet_trainer, stream_of
@@ -50,7 +49,7 @@ def test_each_corpus_fits_validates_and_tests(hub, name, documents):
 
 
 def test_c4_downloads_only_what_it_needs(hub, monkeypatch):
-    monkeypatch.setattr("lm_datamodules.corpora.c4.DEFAULT_EVAL_TOKENS", 5000)
+    monkeypatch.setattr("lm_datamodules.corpora.c4.HELD_OUT_TOKENS", 5000)
     data = C4DM(max_train_tokens=100_000, **BYTES)
     model = Recorder(lambda batch: None)
     quiet_trainer().validate(model, data, verbose=False)
@@ -61,7 +60,7 @@ def test_c4_downloads_only_what_it_needs(hub, monkeypatch):
 
 
 def test_a_held_out_split_of_a_big_corpus_stops_early(hub, monkeypatch):
-    monkeypatch.setattr(text, "DEFAULT_EVAL_TOKENS", 5000)
+    monkeypatch.setattr("lm_datamodules.tokens.tokenized.HELD_OUT_TOKENS", 5000)
     lm_datamodules.OpenWebTextDM(max_train_tokens=5000, **BYTES).prepare_data()
     assert len(hub.downloads()) == 1
 
