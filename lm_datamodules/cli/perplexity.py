@@ -258,18 +258,26 @@ def _sources(arguments: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 def _saved_tokenizer(class_name: str, arguments: Mapping[str, Any]) -> Tokenizer:
     """The tokenizer of the DataModule that was made with these arguments."""
     spec, *tokens = map(arguments.get, _TOKENIZER_ARGUMENTS)
-    # A mixture's keywords apply to its sources, which all have the same tokenizer or none.
-    shared = {key: arguments[key] for key in _TOKENIZER_ARGUMENTS if arguments.get(key)}
-    for kind, own in _sources(arguments):
-        if (own | shared).get("tokenizer"):
-            return _saved_tokenizer(kind, own | shared)
+    if sources := _sources(arguments):
+        # A mixture's keywords apply to its sources, which all have the same tokenizer or none.
+        shared = {key: arguments[key] for key in _TOKENIZER_ARGUMENTS if arguments.get(key)}
+        kind, own = max(
+            sources, key=lambda one: (bool(one[1].get("tokenizer")), bool(_default_of(one[0])))
+        )
+        return _saved_tokenizer(kind, own | shared)
+    spec = spec or _default_of(class_name)
     if spec is None or spec == NOT_SAVED:
         raise UserError("the checkpoint names none")
     if spec != "char":
         return load_tokenizer(spec, *tokens)
-    # The alphabet is the corpus's, so this takes the DataModule. Naming its class imports it.
+    # The alphabet is the corpus's, so this takes the DataModule.
     if not hasattr(lm_datamodules, class_name):
         raise UserError('"char" needs the DataModule, which the checkpoint does not describe')
     settings = {key: value for key, value in arguments.items() if not key.startswith("_")}
     saved = {"class_path": class_name, "init_args": settings}
     return deserialize("The DataModule", saved, LMDataModule)._tokenizer
+
+
+def _default_of(class_name: str) -> str | None:
+    """The tokenizer that one of our DataModules takes if none is passed."""
+    return getattr(getattr(lm_datamodules, class_name, None), "_usual_tokenizer", None)

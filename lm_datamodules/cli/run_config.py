@@ -28,7 +28,7 @@ import lm_datamodules
 
 from ..corpora.mixture import migrated
 from ..datamodule import LMDataModule
-from ..errors import UserError
+from ..errors import UserError, check_choice
 from ..evaluation.callback import ScoringCallback
 from ..model.causal_lm import CausalLM
 from ..model.checkpoints import read_checkpoint
@@ -304,10 +304,9 @@ def _is_needed_callback(callback: Any) -> bool:
     if (found := _find(name := _name_of(callback))) is not None:
         return issubclass(found, _NEEDED_CALLBACKS) or found.__module__.startswith("lightning.")
     if _is_name(name) and ("." not in name or name.startswith("lm_datamodules.")):
-        ours = [one for one in lm_datamodules.__all__ if one.endswith("Callback")]
-        known = ", ".join(names := [*ours, *callbacks.__all__])
-        if name not in names:
-            raise UserError(f"There is no callback {name!r}. Give a full path, or one of {known}.")
+        names = [one for one in lm_datamodules.__all__ if one.endswith("Callback")]
+        names += [one for one, _ in inspect.getmembers(callbacks, inspect.isclass)]
+        check_choice("The callback's class_path", name, names)
     return not _cannot_import(callback)
 
 

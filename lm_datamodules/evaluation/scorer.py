@@ -137,11 +137,11 @@ class Scorer:
     @contextmanager
     def running(self) -> Iterator[LossFn]:
         """The models in eval mode. Their modes and devices, and the RNGs, are then put back."""
-        tiled, first = TiledModel(self.model, self._logits_fn), []
+        tiled, other = TiledModel(self.model, self._logits_fn), None
+        first: list[Tensor] = []
         with evaluating(self.model, self.device), ExitStack() as stack:
-            other = self.reference and stack.enter_context(
-                self.reference.logits(self.model, self.device)
-            )
+            if self.reference is not None:
+                other = stack.enter_context(self.reference.logits(self.model, self.device))
 
             def forward(inputs: Tensor, targets: Tensor) -> Tensor:
                 if other is None:

@@ -67,6 +67,14 @@ def test_a_checkpoint_brings_its_datamodules_tokenizer(text_file, kind):
     assert saved == named("model.ckpt", expected)
 
 
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_checkpoint_of_a_run_with_the_default_tokenizer(is_mixed, text_file, shared):
+    data = TextFilesDM(text_file, seq_len=4, batch_size=1)
+    data = MixtureDM([data]) if is_mixed else data
+    saved = score(checkpoint_of(CausalLM(CONFIG, vocab_size=data.vocab_size), data), text_file)
+    assert saved[str(text_file)]["tokenizer"] == "openai-community/gpt2"
+
+
 def test_a_checkpoint_in_half_precision_with_a_named_tokenizer(folder, text_file):
     model = CausalLM(folder)
     data = TextFilesDM(text_file, tokenizer="byte", seq_len=16, allow_other_tokenizer=True)

@@ -81,7 +81,7 @@ def test_the_saved_config_repeats_the_run_and_a_checkpoint_resumes_it():
 
 
 def test_evaluation_needs_only_the_checkpoint_and_predict_keeps_every_row():
-    config = write_config(text_files())
+    config = write_config(text_files("max_eval_samples: 7"))
     run("fit", config)
     run("test", config, "--model=null", "--ckpt_path", checkpoint())
     run("predict", SAVED, "--ckpt_path", checkpoint(), "--output=out/rows.jsonl")
@@ -131,8 +131,15 @@ def test_values_as_people_type_them():
     ("sources", "weights", "name"),
     [("[{}, {}]", "[3, 1]", "textfiles_2"), ("{{a: {}, b: {}}}", "{a: 0.75, b: 0.25}", "b")],
 )
-def test_mixtures_and_slices(sources, weights, name):
+def test_mixtures(sources, weights, name):
     sources = sources.format(text_files(), text_files(path="b.jsonl"))
+    data = f"{{class_path: MixtureDM, init_args: {{sources: {sources}, weights: {weights}}}}}"
+    assert_the_saved_config_validates_alike(
+        [f"val/{name}/loss"], write_config(data, limit_val_batches=2)
+    )
+
+
+def test_slices():
     other = {"path": "b.jsonl", "tokenizer": "byte"}
     other = {"class_path": "lm_datamodules.TextFilesDM", "init_args": other}
     slices = [
@@ -141,10 +148,15 @@ def test_mixtures_and_slices(sources, weights, name):
         {"name": "other", "split": "val", "data": other},
     ]
     callback = {"class_path": "PerplexityCallback", "init_args": {"slices": slices}}
-    data = f"{{class_path: MixtureDM, init_args: {{sources: {sources}, weights: {weights}}}}}"
-    run("validate", write_config(data, callbacks=[callback]), "--trainer.callbacks.max_windows=2")
+    config = write_config(text_files(), callbacks=[callback], limit_val_batches=1)
+    keys = ["perplexity/file", "perplexity/text", "perplexity/other"]
+    assert_the_saved_config_validates_alike(keys, config, "--trainer.callbacks.max_windows=2")
+
+
+def assert_the_saved_config_validates_alike(keys, *arguments):
+    run("validate", *arguments)
     run("validate", f"--config={FIRST_RUN}/validate.yaml")
-    for key in (f"val/{name}/loss", "perplexity/file", "perplexity/text", "perplexity/other"):
+    for key in keys:
         (value,) = logged(key)
         assert logged(key, 1) == [value]
 

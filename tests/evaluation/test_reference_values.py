@@ -46,7 +46,9 @@ def test_perplexities(expected):
     values = {**expected["reference"]["perplexity"][PYTHIA]}
     values |= expected["protocols"]["perplexity"][PYTHIA]
     for key, (name, seq_len, count, stride) in cases.items():
-        result = evaluate_perplexity(model, tokenizer, name, seq_len, count, stride=stride)[name]
+        # Comparing the tokenizer with the model's asks the Hub, and once is enough.
+        options = {"stride": stride, "allow_other_tokenizer": name != "c4"}
+        result = evaluate_perplexity(model, tokenizer, name, seq_len, count, **options)[name]
         found = vars(result) | {"plus_minus": result.perplexity * result.loss_stderr}
         wanted = {k: v for k, v in values[key].items() if not k.startswith("with_")}
         assert {k: found[k] for k in wanted} == pytest.approx(wanted, rel=1e-4), key
