@@ -6,7 +6,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from ..datamodule import LMDataModule
 from ..errors import UserError
-from .prepare import executor_of
+from .prepare import add_scheduler_option, executor_of
 from .run_config import read_run
 
 _DESCRIPTION = "Write a run's tokens to a folder or a bucket, for TokenFilesDM or another tool."
@@ -29,10 +29,4 @@ def _add_arguments(parser: LightningArgumentParser) -> None:
         default="lm-datamodules",
         help="Whose layout to write.",
     )
-    parser.add_argument(
-        "--scheduler",
-        type=str | None,
-        metavar="ADDRESS",
-        help="Tokenize on this Dask cluster, such as tcp://host:8786. Its workers must have this "
-        "package, and reach the data and the destination.",
-    )
+    add_scheduler_option(parser)

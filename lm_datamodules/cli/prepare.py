@@ -19,7 +19,7 @@ _DESCRIPTION = "Download and tokenize all that a run needs, so that it then runs
 
 def main(argv: list[str]) -> None:
     """Run the command."""
-    run = read_run(argv, "prepare", _DESCRIPTION, _add_arguments)
+    run = read_run(argv, "prepare", _DESCRIPTION, add_scheduler_option)
     with executor_of(run.args.scheduler) as executor:
         if isinstance(run.data, LMDataModule):
             run.data.prepare_data(executor)
@@ -42,18 +42,19 @@ def main(argv: list[str]) -> None:
     log.info("The run is ready, and needs no network (HF_HUB_OFFLINE=1).")
 
 
-def _add_arguments(parser: LightningArgumentParser) -> None:
+def add_scheduler_option(parser: LightningArgumentParser) -> None:
     parser.add_argument(
         "--scheduler",
         type=str | None,
         metavar="ADDRESS",
         help="Tokenize on this Dask cluster, such as tcp://host:8786. Its workers must have this "
-        "package, and see the data and the cache at the same paths.",
+        "package, and reach the data and the output at the same paths.",
     )
 
 
 @contextmanager
 def executor_of(scheduler: str | None) -> Iterator[Executor | None]:
+    """The executor of the Dask cluster at this address, or None with no address."""
     if scheduler is None:
         yield None
         return

@@ -1,1 +1,1 @@
-"""Perplexity on standard slices of text: slice -> windows -> scorer -> result."""
+"""Perplexity (slice -> protocol -> windows -> scorer -> result), and overlap with training data."""

@@ -182,8 +182,10 @@ class ScoringCallback(Callback, ABC):
     def _tokenizer_and_cache(self, datamodule: object) -> tuple[Tokenizer, Path]:
         # A DataModule of the user's own may have a `tokenizer`.
         if (tokenizer := self._tokenizer) is None:
-            own = getattr(datamodule, "tokenizer", None)
-            tokenizer = getattr(datamodule, "_tokenizer", None) or own
+            mixture = mixture_of(datamodule)
+            tokenizer = (
+                mixture.known_tokenizer if mixture else getattr(datamodule, "tokenizer", None)
+            )
         if tokenizer is None:
             raise UserError(
                 f"{type(self).__name__} found no tokenizer on the Trainer's DataModule. Give it "

@@ -97,7 +97,7 @@ class OverlapResult:
 
 # The texts are held in memory, at about 100 bytes a token.
 _MOST_TOKENS = 50_000_000
-# Alignments that are tried in one stretch of matching text.
+# Alignments that are tried in one run of matching text.
 _TRIES = 8
 
 
@@ -162,11 +162,11 @@ class _Tracer(NamedTuple):
     found: Mapping[str, tuple[Ints, Ints]]
 
     def longest(self, count: int) -> list[slice]:
-        """Passages that training has in one piece, from the longest stretches of hits."""
+        """Passages that training has in one piece, from the longest runs of hits."""
         edges = np.flatnonzero(np.diff(self.number >= 0, prepend=False, append=False))
-        stretches = edges.reshape(-1, 2)
-        widest = np.argsort(stretches[:, 0] - stretches[:, 1], kind="stable")[: 4 * count]
-        spans = {span for a, b in stretches[widest].tolist() for span in self._aligned(a, b, count)}
+        runs = edges.reshape(-1, 2)
+        widest = np.argsort(runs[:, 0] - runs[:, 1], kind="stable")[: 4 * count]
+        spans = {span for a, b in runs[widest].tolist() for span in self._aligned(a, b, count)}
         chosen: dict[bytes, slice] = {}
         for start, stop in sorted(spans, key=lambda span: (span[0] - span[1], span)):
             if all(start < one.start or stop > one.stop for one in chosen.values()):

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 from ..cache import digest_of
 from ..errors import UserError, check_choice
-from ..loading.dataset import RowDataset
 from ..loading.mixture import mixture_of
 from ..sources.paths import PathsLike
 from ..tokenization import Tokenizer
@@ -184,7 +183,7 @@ class SplitStream(Stream):
                 "unmasked tokens. Pass data= a DataModule of text or token files, or use path=."
             )
         # Token files may have none.
-        own = getattr(self.data, "_tokenizer", None)
+        own = getattr(mixture_of(self.data), "known_tokenizer", None)
         if own is not None and own.digest != tokenizer.digest:
             raise UserError(
                 f'Slice "{self.name}": {kind} uses the tokenizer {own.name}, not '
@@ -208,9 +207,9 @@ class SplitStream(Stream):
         return Documents([Piece(lead + a, row, 0, 0, b - a) for row, (a, b) in enumerate(bounds)])
 
     def _stores(self) -> list[TokenStore]:
-        dataset = getattr(self.data, f"{self.split}_dataset", None)
-        sources = getattr(dataset, "by_source", {}) if isinstance(dataset, RowDataset) else {}
-        watched = mixture.evaluated_only if (mixture := mixture_of(self.data)) else ()
+        if (mixture := mixture_of(self.data)) is None:
+            return []
+        sources, watched = mixture.dataset(self.split).by_source, mixture.evaluated_only
         stores = [rows.store for name, rows in sources.items() if name not in watched]
         if len(stores) < len(sources) and not any(map(len, stores)):
             raise UserError(

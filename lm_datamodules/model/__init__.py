@@ -1,1 +1,1 @@
-"""CausalLM, and what calls or checks any language model."""
+"""`CausalLM`, and loading, calling and checking any language model."""

@@ -17,8 +17,10 @@ from transformers import PretrainedConfig
 from ..errors import UserError, check_choice, first_line, whole_number
 from ..lightning_internals import add_callback, restart_validation, trainer_of
 from ..loading.batches import IGNORED
+from ..loading.mixture import mixture_of
 from ..loading.ranks import in_process_group
 from ..storage import NOT_SAVED
+from ..tokenization import Tokenizer
 from .isolation import supply_document_ends
 from .isolation_guard import guard_isolation
 from .losses import in_float64, next_tokens, precise_losses, token_losses
@@ -121,7 +123,7 @@ class CausalLM(LightningModule):
 
     def setup(self, stage: str) -> None:
         """Refuse data that does not fit the model."""
-        if (tokenizer := self._from_datamodule("_tokenizer")) is not None:
+        if (tokenizer := self._tokenizer()) is not None:
             check_embedding(self.model, tokenizer)
         check_model(self.model, None if stage == "predict" else self._from_datamodule("seq_len"))
         self._may_add_a_loss = may_add_a_loss(self.model)  # Its config may have been edited.
@@ -189,7 +191,7 @@ class CausalLM(LightningModule):
         if not (isinstance(batch, Mapping) and "inputs" in batch):
             losses, scored = self._losses(batch)
             return {"loss": losses.sum(1) / scored.sum(1).clamp(min=1), "tokens": scored.sum(1)}
-        tokenizer = self._from_datamodule("_tokenizer")
+        tokenizer = self._tokenizer()
         eos_id = getattr(tokenizer, "eos_id", None)
         rows = continue_prompts(self.model, batch["inputs"], self.max_new_tokens, eos_id)
         texts = {} if tokenizer is None else {"generated": [tokenizer.decode(row) for row in rows]}
@@ -248,6 +250,10 @@ class CausalLM(LightningModule):
     def _from_datamodule(self, name: str) -> Any:
         return getattr(getattr(trainer_of(self), "datamodule", None), name, None)
 
+    def _tokenizer(self) -> Tokenizer | None:
+        mixture = mixture_of(getattr(trainer_of(self), "datamodule", None))
+        return mixture.known_tokenizer if mixture else None
+
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each position's loss, and whether it is scored."""
         inputs, targets = _unpacked(batch)
@@ -264,7 +270,8 @@ class CausalLM(LightningModule):
         for index, loader_sums in self._sums.items():
             sums[index] = loader_sums
         sums = self.trainer.strategy.reduce(sums, reduce_op="sum")
-        watched = getattr(self._from_datamodule("_mixture"), "evaluated_only", ())
+        mixture = mixture_of(getattr(self.trainer, "datamodule", None))
+        watched = mixture.evaluated_only if mixture else ()
         weighted = [index for index, name in enumerate(names or [None]) if name not in watched]
         parts = {stage: sums[weighted].sum(0)} if weighted else {}
         parts |= {f"{stage}/{name}": sums[index] for index, name in enumerate(names)}

@@ -92,7 +92,7 @@ def _over_ranks(trainer: Trainer, sums: Tensor) -> Tensor:
 
 
 class SourceLosses(Callback):
-    """All ranks keep a sum for every source, so they reduce alike whatever rows they had."""
+    """Logs each source's mean loss. All ranks keep a sum for every source, to reduce alike."""
 
     def __init__(self) -> None:
         self._names: Sequence[str] = ()
@@ -108,7 +108,7 @@ class SourceLosses(Callback):
         rows = torch.stack([in_float64(one.detach()).sum(1) for one in (losses, scored)], dim=1)
         if self._sums is None:
             self._sums = rows.new_zeros(len(names), 2)
-        # A filler row has no targets, so it adds nothing wherever it goes.
+        # A padding row has no targets, so it adds nothing wherever it goes.
         self._sums.index_add_(0, sources.clamp(min=0).to(rows.device), rows)
         self._names, self._step = names, step
 
@@ -132,7 +132,7 @@ class SourceLosses(Callback):
 
 
 def may_add_a_loss(network: nn.Module) -> bool:
-    """No other model is given labels, since a fused loss would then withhold the logits."""
+    """Whether the model is to be given labels. With those, a fused loss may withhold the logits."""
     if (transformer := find_transformer(network)) is None:
         return False
     config = transformer.config.get_text_config()
@@ -148,7 +148,7 @@ def may_add_a_loss(network: nn.Module) -> bool:
 
 
 class AuxiliaryLoss:
-    """The model works out its own loss, less the cross-entropy that we compute."""
+    """What a Transformers model adds to the cross-entropy, such as its routers' loss."""
 
     def __init__(self, targets: Tensor) -> None:
         self._labels = nn.functional.pad(targets[:, :-1], (1, 0), value=IGNORED)
