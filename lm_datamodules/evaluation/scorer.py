@@ -156,7 +156,8 @@ class Scorer:
             before = _generator_state(self.device)
             yield losses_of
             # A Trainer's module has an eval mode, and its ranks must make the same calls.
-            if self._trainer is None and not torch.equal(before, _generator_state(self.device)):
+            has_drawn = not torch.equal(before, _generator_state(self.device))
+            if has_drawn and first and self._trainer is None:
                 _refuse_dropout(forward, *first)
 
     def _precision(self) -> Any:
