@@ -110,6 +110,14 @@ def test_a_cache_opens_under_the_same_key(cache):
     assert "1 empty row" in str(data)
 
 
+def test_that_cache_serves_no_datamodule_of_another_name(cache):
+    class Other(Fixed):
+        pass
+
+    shutil.copytree(FORMAT_1 / "cache", cache, dirs_exist_ok=True)
+    assert stream_of(Other(["a"], chunking=Packed(keep_tail=True))) == [*b"a", 256]
+
+
 def test_a_checkpoint_resumes(tmp_path):
     state = json.loads((FORMAT_1 / "state.json").read_text())
     data = mixture(tmp_path, [1, 0, 3], batch_size=3, skip_steps=[(1, 2)])

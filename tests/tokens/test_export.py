@@ -352,6 +352,21 @@ def test_a_rerun_removes_what_a_killed_export_left(notes, layout, written):
     run("verify", "out")
 
 
+def test_an_export_goes_on_when_another_finishes_in_the_middle_of_its_draft(notes):
+    others = [None]
+
+    def transform(record):
+        if others:
+            others.pop()
+            TextFilesDM(notes, **options).export("out")
+        return record["text"]
+
+    options = {**BYTES, "transform": transform, "cache_key": "1"}
+    TextFilesDM(notes, **options).export("out")
+    assert_same(TextFilesDM(notes, **options), TokenFilesDM("out"))
+    assert not [*Path("out").rglob("*.tmp")]
+
+
 def test_the_example(s3, notes, cache):
     script, url = "export_to_bucket.py", f"{s3.url}/notes"
     finish([start(run_script, script, "prepare", url, str(notes), "--tokenizer=byte")])
