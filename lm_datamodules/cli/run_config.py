@@ -304,7 +304,7 @@ def _is_needed_callback(callback: Any) -> bool:
     if (found := _find(name := _name_of(callback))) is not None:
         return issubclass(found, _NEEDED_CALLBACKS) or found.__module__.startswith("lightning.")
     if _is_name(name) and ("." not in name or name.startswith("lm_datamodules.")):
-        names = [one for one in lm_datamodules.__all__ if one.endswith("Callback")]
+        names = [one for one in dir(lm_datamodules) if one.endswith("Callback")]
         names += [one for one, _ in inspect.getmembers(callbacks, inspect.isclass)]
         check_choice("The callback's class_path", name, names)
     return not _cannot_import(callback)
