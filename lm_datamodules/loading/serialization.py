@@ -79,7 +79,7 @@ def _class_path(kind: type) -> str:
     return f"{module}.{kind.__name__}"
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[type]:
     for kind in base.__subclasses__():
         yield kind
         yield from _subclasses(kind)
