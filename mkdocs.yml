@@ -26,7 +26,6 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/tools/constructors.py]
             docstring_options: {warn_missing_types: false}
             filters: ["!^_"]
             heading_level: 3

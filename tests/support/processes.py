@@ -81,11 +81,14 @@ def _main(sender, environment, function, args):
     torch.set_num_threads(1)
     faulthandler.enable()
     # Lightning reads the rank on import, which the fork server did before there was one.
+    import datasets
     from lightning.pytorch.utilities import rank_zero_only
 
     rank_zero_only.rank = int(os.environ.get("RANK", 0))
     # Likewise this, under whichever test started the server.
-    huggingface_hub.constants.HF_HUB_OFFLINE = "HF_HUB_OFFLINE" in os.environ
+    is_offline = "HF_HUB_OFFLINE" in os.environ
+    huggingface_hub.constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = is_offline
+    datasets.config.HF_DATASETS_OFFLINE = is_offline
     if "HF_ENDPOINT" in os.environ:
         from .hub import point_libraries_at
 
