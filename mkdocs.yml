@@ -2,7 +2,6 @@ site_name: lm-datamodules
 site_description: Exact, sharded, resumable language-model data and perplexity for PyTorch Lightning
 site_dir: build/site
 use_directory_urls: false # so that the site also opens from a folder
-exclude_docs: tools/
 
 theme:
   name: material

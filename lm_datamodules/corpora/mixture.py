@@ -1,7 +1,9 @@
 """A weighted mixture of corpora."""
 
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any, Self
 
 from ..datamodule import LMDataModule
@@ -123,6 +125,8 @@ class MixtureDM(LMDataModule):
             raise UserError(f'Source "{name}" {problem}.')
         for option in filter(source._given.get, _RUN_ONLY):
             raise UserError(f'Source "{name}" has {option}. Give that to the MixtureDM instead.')
+        if source._options.on_data_change != "error":
+            raise UserError(f'Source "{name}" has on_data_change. Give that to the MixtureDM.')
         shared = {n: v for n, v in self._given.items() if v is not None and n not in _NOT_SHARED}
         for option, value in shared.items():
             if (own := source._given[option]) is not None and _differ(value, own):
@@ -189,6 +193,11 @@ def _differ(value: object, other: object) -> bool:
 def _named(sources: Any) -> dict[str, LMDataModule]:
     if not isinstance(sources, Mapping | Sequence) or isinstance(sources, str) or not sources:
         raise UserError(f"sources={sources!r} is not valid. Pass DataModules, in a dict or a list.")
+    given = sources.values() if isinstance(sources, Mapping) else sources
+    if any(isinstance(source, Mapping) for source in given):
+        # A checkpoint names their classes, and only those that are imported can be found.
+        for module in iter_modules([str(Path(__file__).parent)]):
+            import_module(f".{module.name}", __package__)
     if isinstance(sources, Mapping):
         return {str(name): deserialize("sources", dm, LMDataModule) for name, dm in sources.items()}
     named: dict[str, LMDataModule] = {}

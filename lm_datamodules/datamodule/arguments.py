@@ -83,14 +83,14 @@ class Arguments:
         self._edits += 1
         self._save_argument(name, self._given[name] if name in KEYWORDS else getattr(self, name))
 
-    def __copy__(self) -> Self:
-        """With `hparams` of its own, since assigning to the copy changes them."""
-        clone = object.__new__(type(self))
-        vars(clone).update(vars(self), _hparams=_Hyperparameters.of(clone, self._hparams))
-        return clone
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy gets `hparams` of its own, since assigning to it changes them."""
+        vars(self).update(state, _hparams=_Hyperparameters.of(self, state["_hparams"]))
 
     def _take_keywords(self, given: dict[str, Any]) -> None:
         """What `LMDataModule`'s constructor was called with."""
+        # A subclass may have assigned one already, in place of passing it.
+        given = given | {name: vars(self)[name] for name in KEYWORDS if name in vars(self)}
         ours = (
             kind for kind in type(self).__mro__ if kind.__module__.startswith("lm_datamodules.")
         )
@@ -168,7 +168,8 @@ class _Hyperparameters(AttributeDict):
             self[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self),), vars(self)
+        # Without the DataModule, which holds secrets.
+        return type(self), (dict(self),)
 
 
 def _as_given(name: str, value: Any) -> Any:

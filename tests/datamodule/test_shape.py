@@ -5,6 +5,8 @@ import copy
 import inspect
 import pickle
 import re
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -277,3 +279,22 @@ def test_an_edit_between_two_splits_is_not_cached_as_the_old_function(text_file)
     assert data.decode(data.val_dataset[0]["input_ids"]).startswith("new")
     word[0] = "old"
     assert data.decode(make().val_dataset[0]["input_ids"]).startswith("old")
+
+
+def test_a_mixtures_checkpoint_loads_in_a_new_process(sources):
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Recorder(), MixtureDM(sources(), batch_size=3))
+    trainer.save_checkpoint("a.ckpt")
+    load = "lm_datamodules.MixtureDM.load_from_checkpoint('a.ckpt')"
+    code = f"import lm_datamodules; print({load}.seq_len)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1] == "4"
+
+
+def test_a_keyword_that_a_subclass_assigns_first_counts(text_file):
+    class Early(TextFilesDM):
+        def __init__(self, batch_size):
+            self.batch_size = batch_size
+            super().__init__(text_file, storage_options={"secret": "hunter2"}, **WHOLE)
+
+    assert len(next((data := Early(3)).iter_batches())["labels"]) == 3
+    assert b"hunter2" not in pickle.dumps(data.hparams)
