@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lm_datamodules import MixtureDM, Sliding, TokenFilesDM
 from lm_datamodules.loading import loaders
-from lm_datamodules.tokens import token_store
+from lm_datamodules.tokens import store as token_store
 
 SHARD = st.tuples(st.integers(1, 60), st.sampled_from(["<u2", "<u2", "<u2", "<u4", "<i4"]))
 

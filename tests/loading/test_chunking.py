@@ -222,4 +222,4 @@ def test_a_plan_is_cached_repaired_and_optional(tmp_path, cache):
 def test_best_fit_pads_under_one_percent_of_c4(shared):
     folder = shared / "hub/NeelNanda/c4-10k/data"
     dataset = TextFilesDM(folder, split=(1, 0), chunking=BestFit()).train_dataset
-    assert dataset.rows.padded < 0.01 * 1024 * len(dataset)
+    assert dataset.by_source[""].rows.padded < 0.01 * 1024 * len(dataset)
