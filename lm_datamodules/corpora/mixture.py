@@ -20,7 +20,7 @@ _RUN_ONLY = ("skip_steps", "stages", "token_weighted", "with_origin")
 # These are not handed to the sources. On a source, `cache_key` may name the dataset.
 _NOT_SHARED = (
     *(*_RUN_ONLY, "batch_size", "eval_batch_size", "num_workers", "seed", "on_data_change"),
-    *("allow_other_tokenizer", "cache_key"),
+    *("allow_other_tokenizer", "cache_key", "filters"),
 )
 
 

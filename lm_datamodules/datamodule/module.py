@@ -22,6 +22,7 @@ from ..evaluation.overlap import OverlapResult, overlap_of
 from ..loading.batches import Batch, collate
 from ..loading.chunking import Chunking
 from ..loading.dataset import RowDataset
+from ..loading.filtering import Filter
 from ..loading.loaders import EpochLoader, Workers, batch_loader, predict_loader
 from ..loading.mixture import DataSource, Mixture, stand_in
 from ..loading.options import KEYWORDS, Options
@@ -89,6 +90,8 @@ class LMDataModule(Arguments, LightningDataModule):
         limit_by: What those limits keep: the "first" tokens, which is the default, or a "sample"
             drawn by `split_seed`. For a sample, all of the split is downloaded and tokenized once.
         max_eval_samples: Evaluate on a seeded sample of this many rows.
+        filters: Drop training documents by these, in order: `Deduplicate`, `Decontaminate` or
+            `Exclude`. A mixture's see all its sources at once, after each source's own.
         stages: The run as a list of `Stage`s, each so many tokens long. They set the Trainer's
             accumulation and its last step.
         max_passes: Refuse stages that go through the text, or a mixture's source, more often.
@@ -137,6 +140,7 @@ class LMDataModule(Arguments, LightningDataModule):
         max_eval_tokens: int | float | None = None,
         limit_by: Literal["first", "sample"] | None = None,
         max_eval_samples: int | float | None = None,
+        filters: Sequence[Filter] = (),
         stages: Sequence[Stage] | None = None,
         max_passes: float | None = None,
         token_weighted: bool | None = None,

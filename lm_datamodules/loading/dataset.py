@@ -122,7 +122,8 @@ class RowDataset(Dataset[Batch]):
 
     def rows_at(self, request: Request, tokens: Ints | None = None) -> TokenRows:
         """What a sampler asks for. The `tokens` may have been read already."""
-        rows = self.read(request.indices) if tokens is None else TokenRows(tokens)
+        indices = request.indices
+        rows = self.read(indices) if tokens is None else TokenRows(tokens.reshape(len(indices), -1))
         if request.cut is not None:
             rows = cut_rows(rows, request.cut, self.layout)
         if request.is_padding:
@@ -170,14 +171,17 @@ class RowDataset(Dataset[Batch]):
         """The rows where they lie, if each is a whole run of tokens and nothing more."""
         if not self.is_plain:
             return None
-        maps, starts, parts = np.empty(len(indices), object), np.empty_like(indices), []
+        parts = []
         for which, rows, own in self.divided(indices):
-            if (part := rows.stored(own)) is None or (parts and part.dtype != parts[0].dtype):
-                return None
-            maps[which], starts[which] = part.maps, part.places
-            parts.append(part)
-        checked = min((part.vocab_size for part in parts if part.vocab_size), default=None)
-        return parts[0]._replace(maps=maps, places=starts, vocab_size=checked)
+            if (part := rows.stored(own)) is None or len(self._parts) == 1:
+                return part
+            parts.append(part._replace(spans=which[part.spans]))
+        pieces, spans, dtypes, sizes = zip(*parts, strict=True)
+        if len(set(dtypes)) > 1:
+            return None
+        order = (joined := np.concatenate(spans)).argsort(kind="stable")
+        checked = min(filter(None, sizes), default=None)
+        return Stored(np.concatenate(pieces)[order], joined[order], dtypes[0], checked)
 
     def prefetch(self, indices: Ints) -> None:
         """Start to fetch these rows from the disk."""

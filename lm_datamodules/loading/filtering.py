@@ -64,12 +64,14 @@ class Documents:
 
     def source_of(self, number: int) -> tuple[str, int]:
         """A document's source, and its number in that."""
-        return next((name, number - own.start) for name, own in self.numbers.items() if number in own)
+        return next(
+            (name, number - own.start) for name, own in self.numbers.items() if number in own
+        )
 
     def place(self, number: int) -> str:
         """Where a document came from, such as "spk/b.jsonl:38"."""
         source, own = self.source_of(number)
-        return self.stores[source].place_of(own)
+        return self.stores[source].place_at(int(self.bounds(source)[own]))
 
 
 class Filter(ABC):
@@ -107,7 +109,9 @@ class Selection:
                     f"{type(one).__name__} needs to know where documents end, and {store.label} "
                     "does not record that. Use token files with a document index."
                 )
-            tokens = [[s.fingerprint, [f.identity() for f in s.index_files]] for s in seen.stores.values()]
+            tokens = [
+                [s.fingerprint, [f.identity() for f in s.index_files]] for s in seen.stores.values()
+            ]
             key = digest_of([key, names, tokens, type(one).__qualname__, one.key(seen)])
             self._steps.append((one, seen, key))
         self._key, self._applied = key, 0
@@ -117,8 +121,15 @@ class Selection:
         whole = self._documents.stores[source]
         if not any(dropped for _, dropped, _ in self._counts(source)):
             return whole
+        if sum(tokens for *_, tokens in self._counts(source)) == len(whole):
+            raise UserError(
+                f"filters= leaves nothing of {whole.label}: {'; '.join(self.notes(source))}. "
+                "Loosen them, or take that source out."
+            )
         name = digest_of([whole.fingerprint, int(self._summary(source)[0])])
-        return FilteredStore(whole, kept_runs(name, self._documents.cache, partial(self.runs, source)), name)
+        return FilteredStore(
+            whole, kept_runs(name, self._documents.cache, partial(self.runs, source)), name
+        )
 
     def runs(self, source: str) -> Ints:
         self._apply()
@@ -168,8 +179,8 @@ class Selection:
         def compute() -> Ints:
             self._apply(step)
             found = np.array(one.drops(seen), np.int64).reshape(2, -1)
-            is_new = np.concatenate([*map(seen.kept, seen.stores)])[found[0]]
-            found = found[:, is_new]
+            are_left = [seen.kept(name) & (np.diff(seen.bounds(name)) > 0) for name in seen.stores]
+            found = found[:, np.concatenate(are_left)[found[0]]]
             return found[:, np.unique(found[0], return_index=True)[1]].ravel()
 
         return CachedArray(["dropped", key], seen.cache, compute).values.reshape(2, -1)

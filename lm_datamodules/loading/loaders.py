@@ -1,7 +1,7 @@
 """DataLoaders that fetch a whole batch with one call to the dataset."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,10 +144,9 @@ def _read_in_blocks(dataset: RowDataset, requests: Iterator[Request]) -> Iterato
         # Telling takes longer than reading from the page cache does.
         if reads != (reads := blocks_read()) and coming:
             dataset.prefetch(coming[1])
-        stored, first = dataset.stored(block[1]), 0
-        for request in block[0]:
-            stop = first + len(request.indices)
-            tokens, first = stored.widened(first, stop) if stored else None, stop
+        stored, counts = dataset.stored(block[1]), [len(request.indices) for request in block[0]]
+        read = stored.widened(counts) if stored else repeat(None)
+        for request, tokens in zip(block[0], read, strict=False):
             yield dataset.as_batch(dataset.rows_at(request, tokens))
 
 

@@ -9,10 +9,12 @@ from typing import Any
 from ..errors import UserError
 from ..split_names import SPLITS
 from ..tokenization import Tokenizer
+from ..tokens import TokenStore
 from ..tokens.corpus import Corpus
 from ..tokens.tokenized import TokenizedCorpus
 from .chunking import Layout
 from .dataset import RowDataset
+from .filtering import Documents, Selection
 from .options import Options
 from .order import Order, SourceOrder, checked_weights, normalized, row_shares
 from .plan import Plan
@@ -49,9 +51,11 @@ class DataSource:
             options.seq_len, int(overlap), seed, bos, pad, self.corpus.cache, options.edition
         )
 
-    def rows(self, split: str, seed: int, number: int, executor: Executor | None) -> SourceRows:
+    def store(self, split: str, executor: Executor | None = None) -> TokenStore:
+        return self.corpus.store(_existing(split, self.splits, self.log), executor)
+
+    def rows(self, store: TokenStore, split: str, seed: int, number: int) -> SourceRows:
         options, is_train = self.options, split == "train"
-        store = self.corpus.store(_existing(split, self.splits, self.log), executor)
         is_chat = self.corpus.corpus._is_chat
         return SourceRows(
             store,
@@ -140,18 +144,45 @@ class Mixture:
 
     def open(self, split: str, executor: Executor | None = None) -> RowDataset:
         """The split afresh, building what the cache lacks."""
-        self.known_tokenizer  # noqa: B018 (refused before any text is tokenized)
+        stores, selection = self.stores(split, executor), None
+        if split == "train":
+            selection = self.selection(stores, executor)
+            stores = {name: selection.store(name) for name in stores}
         by_source = {
-            name: source.rows(split, self.options.run_seed, number, executor)
+            name: source.rows(stores[name], split, self.options.run_seed, number)
             for number, (name, source) in enumerate(self.sources.items())
-            if split == "train" or stand_in(split, source.splits) in source.splits
+            if name in stores
         }
         dataset = RowDataset(by_source, self.options.with_origin)
-        if split == "train":
+        if selection:
+            for name, rows in by_source.items():
+                rows.filter_notes = selection.notes(name)
             dataset.is_training, dataset.has_stages = True, bool(self.options.stages)
             dataset.follows_order = bool(self.weights or self.epoch_rows)
             self._put_in_order(dataset)
         return dataset
+
+    def stores(self, split: str, executor: Executor | None = None) -> dict[str, TokenStore]:
+        """The tokens of each source that has the split, before any filter."""
+        self.known_tokenizer  # noqa: B018 (refused before any text is tokenized)
+        return {
+            name: source.store(split, executor)
+            for name, source in self.sources.items()
+            if split == "train" or stand_in(split, source.splits) in source.splits
+        }
+
+    def documents(self, stores: dict[str, TokenStore], executor: Executor | None) -> Documents:
+        """The training `stores`, as a filter is given them."""
+        cache = next(iter(self.sources.values())).corpus.cache
+        return Documents(stores, self.known_tokenizer, cache, self.stores, executor)
+
+    def selection(self, stores: dict[str, TokenStore], executor: Executor | None) -> Selection:
+        """What the filters keep of the training `stores`."""
+        filters = [(one, [name]) for name in stores for one in self.sources[name].options.filters]
+        # A source that is never trained on must not be the one to keep a shared document.
+        trained = [name for name in stores if name not in self.evaluated_only]
+        filters += [] if "" in stores else [(one, trained) for one in self.options.filters]
+        return Selection(self.documents(stores, executor), filters)
 
     def plan(self) -> Plan:
         """A run through the training rows, from its start."""

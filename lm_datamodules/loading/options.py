@@ -14,6 +14,7 @@ from ..tokens.splits import parse_split
 from ..tokens.tokenized import Settings
 from .batches import FORMATS
 from .chunking import Chunking, Packed
+from .filtering import Filter
 from .serialization import deserialize, serialize
 from .stages import Stage, filled_in
 
@@ -43,6 +44,7 @@ class Options(Settings):
     eval_chunking: Chunking | None = None
     drop_targetless_rows: bool = False
     batch_format: str = "hf"
+    filters: Sequence[Filter] = ()
     max_eval_samples: int | None = None
     stages: Sequence[Stage] | None = None
     max_passes: float | None = None
@@ -79,6 +81,9 @@ class Options(Settings):
         self.chunking = deserialize("chunking", self.chunking, Chunking)
         evaluation = self.eval_chunking or self.chunking.for_evaluation()
         self.eval_chunking = deserialize("eval_chunking", evaluation, Chunking)
+        if not isinstance(self.filters, Sequence) or isinstance(self.filters, str):
+            raise UserError(f"filters={self.filters!r} is not valid. Pass a list.")
+        self.filters = tuple(deserialize("filters", one, Filter) for one in self.filters)
         self.skip_steps = [_step_range(pair) for pair in self.skip_steps]
         if self.stages is not None:
             self.stages = _checked_stages(self.stages)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..errors import UserError
 from ..storage import NOT_SAVED, is_url, public_options, without_secrets
 from .chunking import Chunking
+from .filtering import Filter
 from .stages import Stage
 
 T = TypeVar("T")
@@ -31,6 +33,8 @@ def serialize(value: object) -> Any:
         return serialize(value.tolist())
     if isinstance(value, Chunking):
         return _specification(value, value.changed_arguments())
+    if isinstance(value, Filter):
+        return _specification(value, {f.name: getattr(value, f.name) for f in fields(value)})  # type: ignore[arg-type]
     if isinstance(value, Stage):
         return serialize(vars(value))
     if hasattr(type(value), "train_dataloader"):

@@ -1,5 +1,6 @@
 """The rows of one source's split."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -38,6 +39,8 @@ class SourceRows:
     # Its place among a mixture's sources.
     number: int = 0
     max_passes: float | None = None
+    # What each filter dropped.
+    filter_notes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.rows = self.chunking.apply(self.store, self.layout)
@@ -96,7 +99,7 @@ class SourceRows:
             return None
         starts, lengths, per_row = self.spans(indices)
         are_whole = per_row is None and set(lengths) == {self.layout.width}
-        return self.store.stored(starts, self.layout.width) if are_whole else None
+        return self.store.stored(starts, lengths) if are_whole else None
 
     def prefetch(self, indices: Ints) -> None:
         # The kernel's own reading ahead does better for a small one.
@@ -136,6 +139,7 @@ class SourceRows:
             notes.append(f"{counted(store.skipped, 'empty row')} skipped")
         if store.filtered:
             notes.append(f"{counted(store.filtered, 'record')} dropped by transform")
+        notes += self.filter_notes
         if len(self._gaps):
             notes.append(f"{counted(len(self._gaps), 'row')} with no target left out")
         if self._sample is not None:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from operator import getitem
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -58,29 +59,43 @@ _RANDOM_READS_FROM = 2**28
 _ENDS_AT_ONCE = 8
 
 Ints = NDArray[np.int64]
+Numbers = Sequence[int] | Ints
 
 
 class Stored(NamedTuple):
-    """Rows of one length as they lie in their maps, not yet read."""
+    """Spans of tokens as they lie in their maps, not yet read."""
 
-    # For each row, the bytes of its shard and its start in them. Then the bytes in a row.
-    maps: NDArray[np.object_]
-    places: NDArray[np.int64]
-    size: int
+    # Each piece's bytes, and the number of the span that it is a piece of.
+    pieces: NDArray[np.object_]
+    spans: Ints
     dtype: np.dtype[Any]
     # Of tokens that must be checked against it.
     vocab_size: int | None
 
-    def widened(self, first: int, stop: int) -> NDArray[np.int64] | None:
-        """These rows in new memory. None if an id may be out of range."""
-        maps, places, size = self.maps[first:stop], self.places[first:stop], self.size
-        rows = [one[at : at + size] for one, at in zip(maps.tolist(), places.tolist(), strict=True)]
-        narrow = np.frombuffer(b"".join(rows), self.dtype)
-        if self.vocab_size and (
-            narrow.max() >= self.vocab_size or (self.dtype.kind != "u" and narrow.min() < 0)
-        ):
-            return None
-        return narrow.astype(np.int64).reshape(stop - first, -1)
+    def widened(self, counts: Sequence[int]) -> Iterator[Ints | None]:
+        """So many spans at a time, end to end in new memory. None if an id may be out of range."""
+        pieces, dtype, size = self.pieces.tolist(), self.dtype, self.vocab_size
+        for first, stop in pairwise(self.spans.searchsorted([0, *accumulate(counts)]).tolist()):
+            narrow = np.frombuffer(b"".join(pieces[first:stop]), dtype)
+            is_bad = size and (narrow.max() >= size or (dtype.kind != "u" and narrow.min() < 0))
+            yield None if is_bad else narrow.astype(np.int64)
+
+
+def divide(starts: Numbers, lengths: Numbers, bounds: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    """Cut spans at `bounds`. Gives each piece's span, its interval, its start in that, and length."""
+    begins = np.asarray(starts)
+    stops = begins + lengths
+    first = bounds.searchsorted(begins, "right") - 1
+    counts = bounds.searchsorted(stops) - first
+    spans = np.repeat(np.arange(len(begins)), counts)
+    intervals = np.arange(len(spans)) + (first - counts.cumsum() + counts)[spans]
+    begins = np.maximum(begins[spans], bases := bounds[intervals])
+    return (
+        spans,
+        intervals,
+        begins - bases,
+        np.minimum(stops[spans], bounds[intervals + 1]) - begins,
+    )
 
 
 class TokenStore:
@@ -176,26 +191,22 @@ class TokenStore:
             )
         return tokens
 
-    def stored(self, starts: list[int], length: int) -> Stored | None:
+    def stored(self, starts: Numbers, lengths: Numbers) -> Stored | None:
         """None unless their shards are all plain maps of one type."""
-        indexes, which, firsts, room = self._places(starts)
+        spans, shards, firsts, counts = divide(starts, lengths, self._bounds_array)
+        indexes, which = _distinct(shards)
         arrays = [self._tokens[index] for index in indexes]
         if not all(map(_is_flat, arrays)) or len({array.dtype for array in arrays}) > 1:
             return None
-        dtype = arrays[0].dtype
-        maps = np.fromiter((array.view(np.uint8).data for array in arrays), object)[which]
-        for row in np.flatnonzero(room < length).tolist():  # these run on into another shard
-            tokens = self._gather(self._tokens, [starts[row]], [length], np.int64)
-            if not np.array_equal(narrow := tokens.astype(dtype), tokens):
-                return None
-            maps[row], firsts[row] = narrow.tobytes(), 0
-        size = dtype.itemsize
-        return Stored(maps, firsts * size, length * size, dtype, self._vocab_size)
+        maps = np.fromiter((array.data for array in arrays), object)[which].tolist()
+        cuts = map(slice, firsts.tolist(), (firsts + counts).tolist())
+        pieces = np.fromiter(map(getitem, maps, cuts), object, len(maps))
+        return Stored(pieces, spans, arrays[0].dtype, self._vocab_size)
 
-    def expect(self, starts: list[int], lengths: list[int]) -> None:
-        """Start to fetch these spans from the disk, as far as each one's first shard goes."""
-        indexes, which, firsts, room = self._places(starts)
-        counts = np.minimum(lengths, room)
+    def expect(self, starts: Numbers, lengths: Numbers) -> None:
+        """Start to fetch these spans from the disk."""
+        _, shards, firsts, counts = divide(starts, lengths, self._bounds_array)
+        indexes, which = _distinct(shards)
         for arrays in [self._tokens, self._masks] if self.has_loss_mask else [self._tokens]:
             held = [arrays[index] for index in indexes]
             places = [(one.ctypes.data, one.itemsize) if _is_flat(one) else (0, 0) for one in held]
@@ -272,14 +283,6 @@ class TokenStore:
     def shard_at(self, position: int) -> Shard:
         return self.shards[bisect_right(self._bounds, position) - 1]
 
-    def _places(self, starts: list[int]) -> tuple[list[int], Ints, Ints, Ints]:
-        """The shards touched. Then for each start: which of them, where, and how much is left."""
-        positions, bounds = np.array(starts), self._bounds_array
-        indexes = bounds.searchsorted(positions, "right") - 1
-        touched = np.flatnonzero(np.bincount(indexes))
-        firsts, room = positions - bounds[indexes], bounds[indexes + 1] - positions
-        return touched.tolist(), touched.searchsorted(indexes), firsts, room
-
     def _notes_of_a_part(self) -> dict[str, int]:
         return {note: count for note, count in self.notes.items() if note != TRAINED}
 
@@ -338,6 +341,12 @@ class _Mapped(dict[int, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Mapped, (self._shards, self._load)
+
+
+def _distinct(numbers: Ints) -> tuple[list[int], Ints]:
+    """Those that occur, and where among them each one is."""
+    found = np.flatnonzero(np.bincount(numbers))
+    return found.tolist(), found.searchsorted(numbers)
 
 
 def _is_flat(array: Any) -> bool:
