@@ -90,7 +90,7 @@ class Filter(ABC):
         """What each of those numbers stands for."""
 
 
-class Selection:
+class Filtering:
     """The documents that some filters keep. Each filter's result is cached.
 
     Args:
@@ -159,7 +159,7 @@ class Selection:
         return [(name, *pair) for name, pair in zip(names, counts, strict=True)]
 
     def _summary(self, source: str) -> Ints:
-        """A hash of what is kept, then each filter's documents and tokens. A start reads only this."""
+        """A hash of what is kept, then each filter's documents and tokens: all that a start reads."""
 
         def compute() -> Ints:
             self._apply()

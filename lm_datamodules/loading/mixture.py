@@ -14,7 +14,7 @@ from ..tokens.corpus import Corpus
 from ..tokens.tokenized import TokenizedCorpus
 from .chunking import Layout
 from .dataset import RowDataset
-from .filtering import Documents, Selection
+from .filtering import Documents, Filtering
 from .options import Options
 from .order import Order, SourceOrder, checked_weights, normalized, row_shares
 from .plan import Plan
@@ -144,19 +144,19 @@ class Mixture:
 
     def open(self, split: str, executor: Executor | None = None) -> RowDataset:
         """The split afresh, building what the cache lacks."""
-        stores, selection = self.stores(split, executor), None
+        stores, filtering = self.stores(split, executor), None
         if split == "train":
-            selection = self.selection(stores, executor)
-            stores = {name: selection.store(name) for name in stores}
+            filtering = self.filtering(stores, executor)
+            stores = {name: filtering.store(name) for name in stores}
         by_source = {
             name: source.rows(stores[name], split, self.options.run_seed, number)
             for number, (name, source) in enumerate(self.sources.items())
             if name in stores
         }
         dataset = RowDataset(by_source, self.options.with_origin)
-        if selection:
+        if filtering:
             for name, rows in by_source.items():
-                rows.filter_notes = selection.notes(name)
+                rows.filter_notes = filtering.notes(name)
             dataset.is_training, dataset.has_stages = True, bool(self.options.stages)
             dataset.follows_order = bool(self.weights or self.epoch_rows)
             self._put_in_order(dataset)
@@ -176,13 +176,13 @@ class Mixture:
         cache = next(iter(self.sources.values())).corpus.cache
         return Documents(stores, self.known_tokenizer, cache, self.stores, executor)
 
-    def selection(self, stores: dict[str, TokenStore], executor: Executor | None) -> Selection:
+    def filtering(self, stores: dict[str, TokenStore], executor: Executor | None) -> Filtering:
         """What the filters keep of the training `stores`."""
         filters = [(one, [name]) for name in stores for one in self.sources[name].options.filters]
         # A source that is never trained on must not be the one to keep a shared document.
         trained = [name for name in stores if name not in self.evaluated_only]
         filters += [] if "" in stores else [(one, trained) for one in self.options.filters]
-        return Selection(self.documents(stores, executor), filters)
+        return Filtering(self.documents(stores, executor), filters)
 
     def plan(self) -> Plan:
         """A run through the training rows, from its start."""

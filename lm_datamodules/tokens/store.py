@@ -82,7 +82,7 @@ class Stored(NamedTuple):
 
 
 def divide(starts: Numbers, lengths: Numbers, bounds: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-    """Cut spans at `bounds`. Gives each piece's span, its interval, its start in that, and length."""
+    """Cut spans at `bounds`. Gives each piece's span, interval, start in that, and length."""
     begins = np.asarray(starts)
     stops = begins + lengths
     first = bounds.searchsorted(begins, "right") - 1
