@@ -1,5 +1,6 @@
 """`lm-datamodules inspect`: what a run's data is, and what the model saw at a step."""
 
+import json
 import os
 import sys
 from argparse import ArgumentParser
@@ -36,7 +37,10 @@ def main(argv: list[str]) -> None:
             whole_number(f"--{name}", value, minimum=0)
     printer = RowPrinter(None if args.ids or not hasattr(data, "_tokenizer") else data)
     lines: Iterable[str]
-    if args.find is not None:
+    if args.dropped:
+        mixture = data._mixture
+        lines = map(json.dumps, mixture.filtering(mixture.stores("train"), None).dropped())
+    elif args.find is not None:
         if (args.step, args.rank) != (None, None):
             raise UserError("--find looks through all steps. Leave --step and --rank out.")
         lines = describe_text(run, data, args.find, args.rows)
@@ -77,6 +81,11 @@ def _add_arguments(parser: ArgumentParser) -> None:
         "--find",
         metavar="TEXT",
         help="Show where training has this text (20 places, or --rows), and at which steps.",
+    )
+    parser.add_argument(
+        "--dropped",
+        action="store_true",
+        help="Write each document that a filter drops, and what it matched, as JSON Lines.",
     )
     parser.add_argument("--ids", action="store_true", help="Show token ids in place of text.")
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +28,7 @@ class _Piece(NamedTuple):
     # None where nothing records the ends of documents.
     document: int | None = None
     is_continued: bool = False
+    place: str = ""
 
 
 @dataclass(frozen=True)
@@ -116,21 +116,15 @@ def _pieces(source: SourceRows, start: int, length: int) -> Iterator[_Piece]:
         return
     for part in store.split_at_documents(start, length):
         document = store.documents_before(start)
-        yield _Piece(part, document, start > 0 and store.documents_before(start - 1) == document)
+        is_continued = start > 0 and store.documents_before(start - 1) == document
+        yield _Piece(part, document, is_continued, store.place_at(start))
         start += part
 
 
 def _origin(source: SourceRows, spans: list[tuple[int, int]], pieces: list[_Piece]) -> str:
-    store = source.store
-    documents = "no document ends recorded"
-    if store.has_documents:
-        numbers = ", ".join(str(piece.document) for piece in pieces)
-        documents = f"document{'s' * (len(pieces) > 1)} {numbers}"
     ends = [(start, start + length - 1) for start, length in spans]
-    facts = [documents, f"tokens {', '.join(f'{first}-{last}' for first, last in ends)}"]
-    files = dict.fromkeys(store.shard_at(position).name for pair in ends for position in pair)
-    # The cache's own file names would say nothing of where the text is from.
-    theirs = [name for name in files if not Path(name).is_relative_to(source.layout.cache)]
-    if theirs and not store.is_temporary:
-        facts.append(f"from {', '.join(theirs)}")
-    return "; ".join(facts)
+    tokens = f"tokens {', '.join(f'{first}-{last}' for first, last in ends)}"
+    if source.store.has_documents:
+        return f"{', '.join(piece.place for piece in pieces)}; {tokens}"
+    files = dict.fromkeys(source.store.shard_at(at).name for pair in ends for at in pair)
+    return f"no document ends recorded; {tokens}; from {', '.join(files)}"

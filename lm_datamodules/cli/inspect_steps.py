@@ -102,9 +102,8 @@ def describe_text(run: RunConfig, data: LMDataModule, text: str, most: int | Non
         count = f"{'' if is_all else 'at least '}{counted(len(spans), 'time')}"
         yield printable(f"{source or store.label}: found {count}.")
         for start, stop in spans[: _PLACES if most is None else most]:
-            document = (
-                f"document {store.documents_before(start):,}, " if store.has_documents else ""
-            )
+            # It may begin with the marker that ends the document before.
+            document = f"{store.place_at(stop - 1)}, " if store.has_documents else ""
             around = tokenizer.decode(
                 store.read(max(0, start - _CONTEXT), stop + _CONTEXT).tolist()
             )

@@ -16,12 +16,13 @@ from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.data import DataLoader
 
+from .. import filters as _filters  # noqa: F401 (a checkpoint names them by their classes)
 from .. import lightning_internals as internals
 from ..errors import UserError, check_choice, whole_number
 from ..evaluation.overlap import OverlapResult, overlap_of
 from ..loading.batches import Batch, collate
 from ..loading.chunking import Chunking
-from ..loading.dataset import RowDataset
+from ..loading.dataset import Origin, RowDataset
 from ..loading.filtering import Filter
 from ..loading.loaders import EpochLoader, Workers, batch_loader, predict_loader
 from ..loading.mixture import DataSource, Mixture, stand_in
@@ -390,6 +391,18 @@ class LMDataModule(Arguments, LightningDataModule):
         if self._running == "fit" and self._is_set_up and self._progress.fit:
             return self._progress.fit.plan.total_steps
         return self._plan_ahead().total_steps if self._options.stages else None
+
+    def locate(
+        self, row_index: int, source: str | int | None = None, *, pass_: int | None = None
+    ) -> list[Origin]:
+        """The `(source, file, line)` of each document in a training row.
+
+        Args:
+            row_index: An index into `train_dataset` or, with `source`, into that source's rows.
+            source: A name or a number. For a row of a batch, pass its `source_index`.
+            pass_: The pass, if `random_offset` makes a row differ from one to the next.
+        """
+        return self.train_dataset.locate(row_index, source, pass_)
 
     def export(
         self,

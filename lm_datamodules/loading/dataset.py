@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from ..errors import UserError
+from ..errors import UserError, check_choice
 from ..reporting import counted
 from ..tokens.store import Stored
 from .batches import FORMATS, Batch, Ints, Request, TokenRows, cut_rows, rows_of
@@ -20,6 +20,15 @@ class Whole(NamedTuple):
     """Stands for each row of a batch, where a list of rows is expected. None is another rank's."""
 
     request: Request | None
+
+
+class Origin(NamedTuple):
+    """Where a document came from. Its file and line are None if they were not recorded."""
+
+    source: str
+    file: str | None
+    # Or its row. Both count from 1.
+    line: int | None
 
 
 class RowDataset(Dataset[Batch]):
@@ -203,6 +212,26 @@ class RowDataset(Dataset[Batch]):
         pieces, starts, room = request.cut_at(seq_len).places(seq_len)
         padding = room - (lengths[pieces] - starts).clip(0, room)
         return [*map(int, np.bincount(self._origins(request.indices)[0][pieces], padding))]
+
+    def locate(self, index: int, source: str | int | None, pass_: int | None) -> list[Origin]:
+        """See `LMDataModule.locate`."""
+        names = list(self.by_source)
+        if source is not None and not isinstance(source, str):
+            source = names[source]
+        if source is not None:
+            check_choice("source", source, names)
+        dataset = self if source is None else self.sources[source]
+        if not 0 <= (index := operator.index(index)) < len(dataset):
+            raise UserError(f"There is no training row {index}: there are {len(dataset):,}.")
+        ((_, rows, own),) = dataset.divided(dataset.indices_at([index]))
+        if getattr(rows.chunking, "random_offset", False) and pass_ is None:
+            raise UserError("With random_offset, a row differs from pass to pass. Give pass_=.")
+        starts = rows.document_starts(own % len(rows) + (pass_ or 0) * len(rows))
+        files, which, lines = rows.store.origins_at(np.array(starts))
+        return [
+            Origin(names[rows.number], files[at], line if files[at] else None)
+            for at, line in zip(which.tolist(), lines.tolist(), strict=True)
+        ]
 
     def identity(self) -> dict[str, Any]:
         """Plain values that differ whenever the rows do, the seed aside."""

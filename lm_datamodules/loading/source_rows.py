@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,14 @@ class SourceRows:
         _, lengths, per_row = self.spans(indices)
         firsts = np.cumsum([0, *per_row[:-1]]) if per_row else np.arange(len(lengths))
         return np.asarray(np.add.reduceat(lengths, firsts) + (self.rows.first_token is not None))
+
+    def document_starts(self, index: Ints) -> list[int]:
+        """Where each document, or piece of one, starts in the row with this one index."""
+        starts, split = [], self.store.split_at_documents
+        for start, length in zip(*self.spans(index)[:2], strict=True):
+            lengths = split(start, length) if self.store.has_documents else [length]
+            starts += accumulate(lengths[:-1], initial=start)
+        return starts
 
     def identity(self) -> dict[str, Any]:
         """Plain values that differ whenever the rows do, the seed aside."""

@@ -40,7 +40,7 @@ WHOLE = {"tokenizer": "byte", "split": (1, 0), "chunking": Packed(keep_tail=True
 LAYERS = [
     *("terminal", "errors", "reporting", "hashing", "split_names", "storage", "cache"),
     *("tokenization", "sources", "tokens", "chat", "loading", "lightning_internals"),
-    *("model", "evaluation", "datamodule", "corpora", "cli"),
+    *("model", "evaluation", "filters", "datamodule", "corpora", "cli"),
 ]
 
 
