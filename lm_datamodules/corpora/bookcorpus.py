@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from operator import itemgetter
 from typing import ClassVar
 
 from ..sources.base import Source
@@ -24,8 +25,8 @@ class BookCorpusDM(HubDataModule):
     _defaults: ClassVar = {"split_seed": 42}
 
 
-def passages_of_64(lines: Iterable[str]) -> Iterator[str]:
+def passages_of_64(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """The files do not mark where books end, and single sentences would leak across the split."""
-    sentences = filter(None, lines)
+    sentences = filter(itemgetter(1), enumerate(lines))
     while passage := list(islice(sentences, 64)):
-        yield " ".join(passage)
+        yield passage[0][0], " ".join(map(itemgetter(1), passage))

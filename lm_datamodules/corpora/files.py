@@ -16,7 +16,7 @@ from ..sources.formats import (
     kind_of,
     zip_names,
 )
-from ..sources.paths import PathsLike, entries_of, find_each, names_within
+from ..sources.paths import PathsLike, entries_of, find_each, location_of, names_within
 from ..sources.text_file import TextFile, TextOptions, suffixes_of
 from ..split_names import SPLITS, beside_its_word, splits_of
 from ..storage import Location
@@ -50,8 +50,12 @@ class TextFiles(Corpus):
         held_out = {split: paths for split, paths in given.items() if paths is not None}
         self._files = files_by_split(job, self.path, held_out, self.argument, is_wanted)
         self._check_files(left_out.difference(*self._files.values()), job.say)
+        named = {
+            split: [*map(location_of, entries_of(held_out.get(split, self.path)))]
+            for split in self._files
+        }
         sources = {
-            split: FileSource(paths, self.options, self.quoting)
+            split: FileSource(paths, self.options, self.quoting, named[split])
             for split, paths in self._files.items()
         }
         files = [file for source in sources.values() for file in source.files]

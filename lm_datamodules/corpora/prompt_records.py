@@ -16,6 +16,7 @@ import numpy as np
 from ..chat.layouts import HEADER_FIRST, LABELS, SETTINGS, TURNS, is_turns, label_fault
 from ..errors import UserError
 from ..sources.base import (
+    At,
     Block,
     CutPoints,
     Part,
@@ -30,7 +31,7 @@ from ..sources.columns import find_column, respelled, wrong_type
 from ..sources.derived import hash_falls_in, text_to_hash
 from ..sources.files import TASK_BYTES, FileSource
 from ..sources.formats import ROW_FORMATS, files_in, format_of, has_rows, is_packed_text, kind_of
-from ..sources.paths import StorageOptions, find_files, is_paths
+from ..sources.paths import Names, StorageOptions, find_files, is_paths
 from ..sources.text_file import TextFile, TextOptions
 from ..sources.transform import Transform
 from ..storage import is_url, locate
@@ -105,14 +106,19 @@ class PromptRecords(Source, Part):
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         return [self]
 
+    def names(self) -> Names:
+        return self._files.names() if self._files else Names([self.argument])
+
     def read(self) -> Iterator[Block]:
-        return in_blocks(one and one.prompt_text + one.target for one, _ in self.checked())
+        return in_blocks(
+            (one and one.prompt_text + one.target, *at[:2]) for one, at in self.checked()
+        )
 
     def records(self) -> Records:
         """The fields of each `Record`, or none if it was dropped."""
         return ((one._asdict() if one else {}, place) for one, place in self.checked())
 
-    def checked(self) -> Iterator[tuple[Record | None, Place]]:
+    def checked(self) -> Iterator[tuple[Record | None, At]]:
         """None for a record that the transform drops."""
         for row, place in self._rows():
             if self.transform:
@@ -139,12 +145,13 @@ class PromptRecords(Source, Part):
         if dropped:
             say(f"dropped {dropped:,} of the {kept + dropped:,} records of {name} by transform=.")
 
-    def _rows(self) -> Iterator[tuple[Any, Place]]:
+    def _rows(self) -> Iterator[tuple[Any, At]]:
         if self._files:
             return _in_files(self._files.files)
         rows = ({self.columns[0]: prompt} for prompt in self.data) if self._is_bare else self.data
         return (
-            (row, partial("{}, record {}".format, self.argument, n)) for n, row in enumerate(rows)
+            (row, At("0", n + 1, partial("{}, record {}".format, self.argument, n)))
+            for n, row in enumerate(rows)
         )
 
 
@@ -272,8 +279,8 @@ class Spool(Source, Part):
         return [replace(self, span=self.span[a:b]) for a, b in pairwise([0, *cuts, len(self.span)])]
 
     def read(self) -> Iterator[Block]:
-        records = (Record(**fields) for fields, _ in self.records())
-        return in_blocks(record.prompt_text + record.target for record in records)
+        records = ((Record(**fields), at) for fields, at in self.records())
+        return in_blocks((one.prompt_text + one.target, *at[:2]) for one, at in records)
 
     def records(self) -> Records:
         is_kept = self.hashes and hash_falls_in(*self.hashes)
@@ -283,7 +290,7 @@ class Spool(Source, Part):
             for number, content in enumerate(_documents(shard, start, stop), start):
                 given = (fields := json.loads(content)).pop("input", "")
                 if not is_kept or is_kept(given):
-                    yield fields, partial(self._place, number)
+                    yield fields, At("0", number + 1, partial(self._place, number))
 
     def _place(self, number: int) -> str:
         """Found by reading the data again, since only an error asks."""

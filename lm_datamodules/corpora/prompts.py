@@ -29,6 +29,7 @@ from ..tokenization import Tokenizer
 from ..tokens import Recipe, TokenStore, prepare_store
 from ..tokens.corpus import Corpus
 from ..tokens.encoder import Encoder, Selection
+from ..tokens.origins import through
 from ..tokens.record_encoder import BadRecord, Example, RecordEncoder
 from ..tokens.splits import SplitRange, split_ranges_of
 from ..tokens.store import Shard
@@ -394,7 +395,11 @@ def _encoded(
         selection = Selection(None, *hashes)
     recipe = Recipe(encoder.select(spool, selection), job.tokenizer, encoder)
     # Other machines cannot see a temporary folder.
-    return prepare_store(recipe, job.cache, None if spool.store.is_temporary else executor)
+    store = prepare_store(recipe, job.cache, None if spool.store.is_temporary else executor)
+    # The key holds only the records, which may since have come from other files or lines.
+    sources = spool.store.shards[0].origins if spool.store.shards else None
+    store.shards = [replace(s, origins=through(s.origins, sources)) for s in store.shards]
+    return store
 
 
 @dataclass

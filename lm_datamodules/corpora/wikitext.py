@@ -48,16 +48,17 @@ class WikiTextDM(HubDataModule):
         check_choice("name", self.name, get_args(Name))
 
 
-def articles(lines: Iterable[str]) -> Iterator[str]:
+def articles(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """A title stands between empty lines. Some lines of formulas look like one, but do not."""
     article: list[str] = []
-    previous = ""
-    for line, following in pairwise(chain(lines, [""])):
+    previous, first = "", 0
+    for index, (line, following) in enumerate(pairwise(chain(lines, [""]))):
         if article and not previous.strip() and not following.strip() and _TITLE.fullmatch(line):
-            yield "".join(article)
+            yield first, "".join(article)
             article = []
         if line:
+            first = first if article else index
             article.append(line)
         previous = line
     if article:
-        yield "".join(article)
+        yield first, "".join(article)

@@ -22,6 +22,15 @@ def export_data(
         raise UserError(f"destination={destination!r} is not valid. Pass a folder or a URL.")
     folder = folder_at(destination, mixture.options.storage_options)
     sources = {name: _original(source) for name, source in mixture.sources.items()}
+    if mixture.options.filters or any(one.options.filters for one in mixture.sources.values()):
+        # A fresh look at the files, as for the other splits.
+        jobs = {name: one.job.building_with(one.job.build) for name, one in sources.items()}
+        stores = {
+            n: j.store("train", executor) for n, j in jobs.items() if "train" in j.split_ranges
+        }
+        filtering = mixture.filtering(stores, executor)
+        for name in stores:
+            sources[name].kept = filtering.store(name)
     try:
         if "" in sources:
             export_corpus(sources[""], folder, layout, executor)

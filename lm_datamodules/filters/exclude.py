@@ -37,6 +37,13 @@ class Exclude(Filter):
         object.__setattr__(self, "places", tuple(os.fspath(place).strip() for place in given))
 
     def key(self, documents: Documents) -> object:
+        for store in (store for store in documents.stores.values() if not store.has_origins):
+            raise UserError(
+                f"Exclude needs to know where documents came from, and the tokens of {store.label} "
+                "are from a release that did not record it. Remove them with `lm-datamodules "
+                "cache`, or pass a new cache_dir=, and prepare again. Export again to a new folder "
+                "if they are an export."
+            )
         # The same tokens may come from other files.
         return [self.places, [store.origins_key for store in documents.stores.values()]]
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -11,13 +12,28 @@ from typing import Any
 
 import xxhash
 
-from .base import Block, CutPoints, LongText, Part, PartOfParts, Records, Source, in_blocks, rows_of
+from .base import (
+    Block,
+    CutPoints,
+    DerivedSource,
+    LongText,
+    Part,
+    PartOfParts,
+    Records,
+    Rows,
+    Source,
+    in_blocks,
+    rows_in,
+    rows_of,
+)
 from .columns import spellings_of
 
 # In characters. A longer file is a book or a shard, and a corpus may have too few to hold one out.
 LONG_FILE = 100_000
 # A space beside a letter, or a script that may have no spaces.
 _PROSE = re.compile(r"[a-zA-Z]\s|\s[a-zA-Z]|[^\x00-\x7f]")
+# From rows to documents, each after the index of its first row.
+Group = Callable[[Iterable[str]], Iterable[tuple[int, str]]]
 
 
 def text_to_hash(record: Any, column: str) -> str:
@@ -70,7 +86,7 @@ def hash_falls_in(low: Fraction, high: Fraction, seed: int) -> Callable[[str | L
 
 
 @dataclass
-class HashedShare(Source):
+class HashedShare(DerivedSource):
     """With `cuts_long`, each long document gives that share of its characters, whatever its hash.
 
     With a `column`, it is read as records, which that column holds out.
@@ -111,7 +127,7 @@ class _SharePart(PartOfParts):
         is_kept = hash_falls_in(self.low, self.high, self.seed)
         for block in super().read():
             if isinstance(block, list):
-                yield [*self._rows(block, is_kept)]
+                yield self._rows(block, is_kept)
             elif self.cuts_long and (length := sum(map(len, block.chunks()))) > LONG_FILE:
                 yield replace(block, chunks=partial(_between, block, *self._bounds(length)))
             elif is_kept(block):
@@ -124,15 +140,18 @@ class _SharePart(PartOfParts):
             if is_kept(text_to_hash(record, self.column)):
                 yield record, place
 
-    def _rows(
-        self, rows: Iterable[str | None], is_kept: Callable[[str], bool]
-    ) -> Iterator[str | None]:
-        for row in rows:
+    def _rows(self, block: Rows, is_kept: Callable[[str], bool]) -> Rows:
+        rows: list[str | None] = []
+        lines = []
+        for row, line in zip(block, block.lines, strict=True):
             if self.cuts_long and row and len(row) > LONG_FILE:
-                yield row[slice(*self._bounds(len(row)))]
+                rows.append(row[slice(*self._bounds(len(row)))])
+                lines.append(line)
             # Empty rows belong to no split, so the first one counts them all.
             elif is_kept(row) if row else self.low == 0:
-                yield row
+                rows.append(row)
+                lines.append(line)
+        return Rows(rows, block.file, lines)
 
     def _bounds(self, length: int) -> tuple[int, int]:
         return int(length * self.low), int(length * self.high)
@@ -148,7 +167,7 @@ def _between(text: LongText, start: int, stop: int) -> Iterator[str]:
 
 
 @dataclass
-class Joined(Source):
+class Joined(DerivedSource):
     """The first `limit` rows, empty ones included, with `separator` between them."""
 
     source: Source
@@ -184,9 +203,9 @@ class _JoinedPart(PartOfParts):
 
 
 @dataclass
-class Regrouped(Source):
+class Regrouped(DerivedSource):
     source: Source
-    group: Callable[[Iterable[str]], Iterable[str]]
+    group: Group
     # Stands for `group` in the cache key, so a change to what that does needs a new name.
     name: str
     across_parts: bool
@@ -205,7 +224,21 @@ class Regrouped(Source):
 
 @dataclass
 class _RegroupedPart(PartOfParts):
-    group: Callable[[Iterable[str]], Iterable[str]]
+    group: Group
 
     def read(self) -> Iterator[Block]:
-        return in_blocks(self.group(rows_of(self.parts)))
+        return in_blocks(self._documents())
+
+    def _documents(self) -> Iterator[tuple[str, str, int]]:
+        held: deque[Block] = deque()
+
+        def blocks() -> Iterator[Block]:
+            for block in PartOfParts.read(self):
+                held.append(block)
+                yield block
+
+        passed = 0
+        for first, text in self.group(rows_in(blocks())):
+            while first >= passed + len(held[0].lines):
+                passed += len(held.popleft().lines)
+            yield text, held[0].file, held[0].lines[first - passed]

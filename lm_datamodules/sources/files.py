@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 from pathlib import PurePosixPath
 
@@ -10,6 +10,7 @@ from ..storage import Location
 from .base import BLOCK_BYTES, Block, CutPoints, Part, PartOfParts, Records, Source
 from .contents import Stamp
 from .formats import files_in, format_of, has_rows, kind_of, read_file
+from .paths import Names
 from .text_file import TextFile, TextOptions, suffixes_of
 
 # A task, and so a shard, holds about this much text; more, where that would make too many.
@@ -23,6 +24,8 @@ class FileSource(Source):
     paths: Sequence[Location]
     options: TextOptions
     quoting: bool | None = None
+    # The files, folders or globs that the user named.
+    given: Sequence[Location] = ()
 
     def __post_init__(self) -> None:
         # `commonpath` would take a slash out of a URL.
@@ -33,7 +36,13 @@ class FileSource(Source):
 
     @property
     def files(self) -> list[TextFile]:
-        return [TextFile(path, self.options, self.quoting, is_own=True) for path in self.paths]
+        return [
+            TextFile(path, self.options, self.quoting, is_own=True, origin=str(number))
+            for number, path in enumerate(self.paths)
+        ]
+
+    def names(self) -> Names:
+        return Names([*map(str, self.paths)], [*map(str, self.given)])
 
     def identity(self) -> object:
         # An object is known by its version alone: hashing it would mean downloading it.
@@ -57,7 +66,9 @@ class FileSource(Source):
             divide = format_of(file).divide
             divisions = divide(file, wanted, cut_points) if divide and wanted > 1 else []
             for start, stop in zip([0, *divisions], [*divisions, None], strict=True):
-                part = _FilePart(file, start, stop, size // (len(divisions) + 1))
+                part = _FilePart(
+                    replace(file) if start else file, start, stop, size // (len(divisions) + 1)
+                )
                 if divisions or part.text_bytes >= room:
                     tasks.append([])
                     room = 0 if divisions else target
@@ -129,6 +140,10 @@ class _FilePart(Part):
     stop: int | None
     text_bytes: int
     reads_only_files = True
+
+    @property
+    def lines_read(self) -> int | None:
+        return None if self.stop is None else self.file.progress.lines
 
     def read(self) -> Iterator[Block]:
         return read_file(self.file, self.start, self.stop)

@@ -135,7 +135,7 @@ def divide_parquet(file: TextFile, parts: int, cut_points: CutPoints) -> list[in
 
 
 def read_parquet(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
-    return map(file.texts_in, _parquet_batches(file, start, stop, is_whole=False))
+    return file.texts_in(_parquet_batches(file, start, stop, is_whole=False))
 
 
 def records_parquet(file: TextFile, start: int, stop: int | None) -> Records:
@@ -183,7 +183,7 @@ def divide_arrow(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]
 
 
 def read_arrow(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
-    return map(file.texts_in, _arrow_batches(file, start, stop))
+    return file.texts_in(_arrow_batches(file, start, stop))
 
 
 def records_arrow(file: TextFile, start: int, stop: int | None) -> Records:
@@ -234,7 +234,10 @@ def files_in(file: TextFile) -> Iterator[TextFile]:
             if copy is None:
                 left_out.append(name)
             else:
-                member = replace(file, path=locate(copy), member=f"{file.name}/{name}")
+                origin = f"{file.origin}/{name.removeprefix('./')}"
+                member = replace(
+                    file, path=locate(copy), member=f"{file.name}/{name}", origin=origin
+                )
                 if kind_of(member) in ARCHIVES:
                     raise member.error(None, "this is a nested archive. Unpack the outer one.")
                 yield member

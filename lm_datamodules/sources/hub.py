@@ -23,7 +23,7 @@ from .base import Block, CutPoints, Part, Records, Source
 from .files import estimate_text_bytes
 from .formats import format_of, format_suffix, read_file
 from .objects import Columns, streamed
-from .paths import find_files
+from .paths import Names, find_files
 from .text_file import TextFile, TextOptions
 
 T = TypeVar("T")
@@ -407,7 +407,14 @@ class HubSource(Source):
         return {"files": self.files, **self.options.key}
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
-        return [_HubPart(self.repository, file, self.options) for file in self.files]
+        return [
+            _HubPart(self.repository, file, self.options, str(number))
+            for number, file in enumerate(self.files)
+        ]
+
+    def names(self) -> Names:
+        repo = str(self.repository._folder or self.repository.repo)
+        return Names([f"{repo}/{file.name}" for file in self.files], [repo])
 
 
 @dataclass
@@ -417,6 +424,7 @@ class _HubPart(Part):
     repository: Repository
     file: RepoFile
     options: TextOptions
+    origin: str
     reads_only_files = True
 
     def __post_init__(self) -> None:
@@ -424,8 +432,10 @@ class _HubPart(Part):
         self.download_bytes = 0 if self.repository.is_local else self.file.size
 
     def read(self) -> Iterator[Block]:
-        yield from read_file(TextFile(self.repository.fetch(self.file.name), self.options))
+        yield from read_file(
+            TextFile(self.repository.fetch(self.file.name), self.options, origin=self.origin)
+        )
 
     def records(self) -> Records:
-        file = TextFile(self.repository.fetch(self.file.name), self.options)
+        file = TextFile(self.repository.fetch(self.file.name), self.options, origin=self.origin)
         return format_of(file).records(file, 0, None)

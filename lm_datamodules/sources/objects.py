@@ -14,7 +14,20 @@ import xxhash
 
 from ..errors import UserError
 from ..storage import locate
-from .base import Block, CutPoints, Part, Place, Records, Source, checked, in_blocks, rows_per_block
+from .base import (
+    At,
+    Block,
+    CutPoints,
+    Part,
+    Place,
+    Records,
+    Rows,
+    Source,
+    at_row,
+    checked,
+    in_blocks,
+    rows_per_block,
+)
 from .columns import check_is_text, fields_of, find_column, listed, texts_of, without_nulls
 from .files import MAX_TASKS, TASK_BYTES
 
@@ -38,6 +51,8 @@ class IterableSource(Source, Part):
     key: object
     label: str
     text_bytes: int = 0
+    # See `Rows.file`.
+    origin: str = "0"
 
     def identity(self) -> object:
         return self.key
@@ -46,7 +61,9 @@ class IterableSource(Source, Part):
         return [self]
 
     def read(self) -> Iterator[Block]:
-        return in_blocks(_text(row, place) for row, place in self._placed(self.documents()))
+        return in_blocks(
+            (_text(row, at), at.file, at.line) for row, at in self._placed(self.documents())
+        )
 
     def records(self) -> Records:
         rows = self.documents()
@@ -60,10 +77,10 @@ class IterableSource(Source, Part):
             elif (text := _text(row, place)).strip():
                 yield {"text": text}, place
 
-    def _placed(self, rows: Iterable[object]) -> Iterator[tuple[object, Place]]:
+    def _placed(self, rows: Iterable[object]) -> Iterator[tuple[object, At]]:
         if isinstance(rows, str):
             raise UserError(f"{self.label}: documents() returned a string. Return a list of them.")
-        return ((row, partial("{}, row {}".format, self.label, n)) for n, row in enumerate(rows))
+        return ((row, at_row(self.label, n, self.origin)) for n, row in enumerate(rows))
 
 
 def _text(row: object, place: Place) -> str:
@@ -115,7 +132,7 @@ class _Slice(Part):
 
     def records(self) -> Records:
         for number, row in enumerate(self.rows, self.first):
-            place = partial("{}, row {}".format, self.label, number)
+            place = at_row(self.label, number)
             yield dict(row) if isinstance(row, Mapping) else row, place
 
 
@@ -213,13 +230,14 @@ class _Rows(Part):
     text_bytes: int
 
     def read(self) -> Iterator[Block]:
-        for _, table in self._batches(self.dataset.with_format("arrow")):
-            yield texts_of(table.column(0), table.column_names[0], self.label)
+        for start, table in self._batches(self.dataset.with_format("arrow")):
+            texts = texts_of(table.column(0), table.column_names[0], self.label)
+            yield Rows(texts, "0", range(start + 1, start + len(texts) + 1))
 
     def records(self) -> Records:
         for start, columns in self._batches(self.dataset):
             for number, values in enumerate(zip(*columns.values(), strict=True), start):
-                place = partial("{}, row {}".format, self.label, number)
+                place = at_row(self.label, number)
                 yield dict(zip(columns, map(without_nulls, values), strict=True)), place
 
     def _batches(self, dataset: Any) -> Iterator[tuple[int, Any]]:

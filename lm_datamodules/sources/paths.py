@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import chain, takewhile
 from operator import eq
 from typing import Any, TypeAlias
 
+from ..cache import digest_of
 from ..errors import MissingFileError, UserError
 from ..storage import Location, is_url, locate, without_secrets
 
@@ -33,6 +35,8 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def location_of(entry: str | os.PathLike[str], options: StorageOptions = None) -> Location:
+    if isinstance(entry, Location):
+        return entry
     return locate(entry if is_url(entry) else absolute(entry), options)
 
 
@@ -100,6 +104,28 @@ def names_within(entry: str | os.PathLike[str], files: Sequence[Location]) -> li
         shared = takewhile(lambda pair: eq(*pair), zip(given, file.parts, strict=False))
         names.append("/".join(file.parts[len([*shared]) :]))
     return names
+
+
+@dataclass
+class Names:
+    """The paths of a source's files. `given` are the files, folders or globs that led to them."""
+
+    paths: Sequence[str]
+    given: Sequence[str] = ()
+
+    @cached_property
+    def short(self) -> list[str]:
+        """From the last name that all share, or from further up if one would end another."""
+        rows = [path.replace(os.sep, "/").split("/") for path in (*self.paths, *self.given)]
+        levels = takewhile(lambda names: len({*names}) == 1, zip(*rows, strict=False))
+        start = max(0, len([*levels]) - 1)
+        while start and any(row[start] in row[start + 1 : -1] for row in rows):
+            start -= 1
+        return ["/".join(row[start:]) for row in rows[: len(self.paths)]]
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([self.paths, self.given])
 
 
 def natural_key(parts: Sequence[str]) -> list[tuple[list[str | int], str]]:

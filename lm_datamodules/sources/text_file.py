@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
@@ -20,7 +20,7 @@ from ..errors import UserError, first_line
 from ..reporting import printable
 from ..storage import Location
 from ..storage.clients import RemoteError
-from .base import BLOCK_BYTES, MAX_RECORD_BYTES, Records
+from .base import BLOCK_BYTES, MAX_RECORD_BYTES, At, Records, Rows
 from .columns import fields_from, fields_of, find_column, texts_of, values_of
 
 if sys.version_info >= (3, 14):
@@ -112,6 +112,13 @@ class TextOptions:
         return dict(text_column=self.text_column, separator=self.separator, encoding=self.encoding)  # noqa: C408
 
 
+@dataclass
+class Progress:
+    """The lines or rows that a reader has passed, from where it started."""
+
+    lines: int = 0
+
+
 @dataclass(frozen=True)
 class TextFile:
     path: Location
@@ -122,6 +129,9 @@ class TextFile:
     is_own: bool = False
     # For a copy of an archive's member: the archive's name, and its own.
     member: str | None = None
+    # See `Rows.file`.
+    origin: str = "0"
+    progress: Progress = field(default_factory=Progress, init=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -211,9 +221,13 @@ class TextFile:
         """The text column, as the file spells it."""
         return find_column(self.options.text_column, fields, self.place(line))
 
-    def texts_in(self, batch: pa.RecordBatch) -> list[str]:
-        name = self.find_column(fields_of(batch.schema), None)
-        return texts_of(batch.column(name), name, self.name)
+    def texts_in(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Rows]:
+        rows = 0
+        for batch in batches:
+            name = self.find_column(fields_of(batch.schema), None)
+            lines = range(rows + 1, rows + len(batch) + 1)
+            self.progress.lines = rows = rows + len(batch)
+            yield Rows(texts_of(batch.column(name), name, self.name), self.origin, lines)
 
     def records_in(self, batches: Iterable[pa.RecordBatch], before: Callable[[], int]) -> Records:
         """`before` counts the file's rows ahead of `batches`."""
@@ -222,8 +236,12 @@ class TextFile:
             names = batch.schema.names
             columns = [values_of(batch.column(n), name, self.name) for n, name in enumerate(names)]
             for values in zip(*columns, strict=True):
-                yield fields_from(names, values), partial(self.row_place, before, number)
+                yield fields_from(names, values), self.at_row(before, number)
                 number += 1
+            self.progress.lines = number
+
+    def at_row(self, before: Callable[[], int], number: int) -> At:
+        return At(self.origin, number + 1, partial(self.row_place, before, number))
 
     def row_place(self, before: Callable[[], int], number: int) -> str:
         return f"{self.name}, row {before() + number}"

@@ -8,24 +8,27 @@ import importlib.util
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 import ijson
 import msgspec
+import numpy as np
 
 from ..errors import UserError, first_line
 from ..reporting import log
 from .base import (
     BLOCK_BYTES,
     MAX_RECORD_BYTES,
+    At,
     Block,
     CutPoints,
     LongText,
     Place,
     Records,
+    Rows,
     checked,
     in_blocks,
     text_records,
@@ -90,9 +93,9 @@ def read_plain(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
     if file.options.separator is not None:
         yield from _separated(file, file.options.separator, start, stop)
     elif file.is_seekable and (start, stop) == (0, None) and file.path.size() <= BLOCK_BYTES:
-        yield ["".join(_document(file, start, stop))]
+        yield Rows(["".join(_document(file, start, stop))], file.origin, [1])
     else:
-        yield LongText(partial(_document, file, start, stop), start == 0, stop is None)
+        yield LongText(partial(_document, file, start, stop), start == 0, stop is None, file.origin)
 
 
 def records_plain(file: TextFile, start: int, stop: int | None) -> Records:
@@ -126,8 +129,9 @@ def _separated(file: TextFile, separator: str, start: int, stop: int | None) -> 
         if separator in overlap + text:
             whole = "".join(pending)
             *documents, rest = whole.split(separator)
-            lines += whole.count("\n", 0, len(whole) - len(rest))
-            yield [document.strip("\n") for document in documents]
+            firsts, lines = _first_lines(documents, separator, lines)
+            file.progress.lines = lines
+            yield Rows([document.strip("\n") for document in documents], file.origin, firsts)
             pending, size, overlap, text = [rest], len(rest), "", rest
         if size > MAX_RECORD_BYTES:
             raise file.too_long(file.lines_before(start) + lines + 1)
@@ -137,7 +141,16 @@ def _separated(file: TextFile, separator: str, start: int, stop: int | None) -> 
         # A closing separator may lack the file's final newline.
         rest = (rest + "\n").removesuffix(separator)
     if last := rest.strip("\n"):
-        yield [last]
+        yield Rows([last], file.origin, _first_lines([rest], separator, lines)[0])
+
+
+def _first_lines(documents: list[str], separator: str, before: int) -> tuple[Sequence[int], int]:
+    """The line on which each one's text starts, and the lines that are passed after them all."""
+    if separator == "\n":
+        return range(before + 1, before + len(documents) + 1), before + len(documents)
+    counts = np.fromiter(map(str.count, documents, repeat("\n")), int) + separator.count("\n")
+    blank = [len(text) - len(text.lstrip("\n")) for text in documents]
+    return (before + 1 + counts.cumsum() - counts + blank).tolist(), before + int(counts.sum())
 
 
 def divide_jsonl(file: TextFile, parts: int, cut_points: CutPoints) -> list[int]:
@@ -162,14 +175,27 @@ def read_jsonl(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
             column = wanted
         try:
             texts = [row.text or "" for row in _decoder(column).decode_lines(lines)]
+            numbers: Sequence[int] = range(skipped + 1, file.progress.lines + 1)
+            if len(numbers) != len(texts):
+                numbers = [*_lines_of_values(lines, skipped + 1)]
         except (msgspec.DecodeError, ValueError, RecursionError):
             # msgspec is strict and names no line. Python's own parser settles the block.
             try:
-                texts, column = _read_slowly(file, lines, skipped)
+                texts, numbers, column = _read_slowly(file, lines, skipped)
             except UserError:
                 # Counting the lines before this part costs a read of them, so only an error does.
-                texts, column = _read_slowly(file, lines, skipped + file.lines_before(start))
-        yield texts
+                _read_slowly(file, lines, skipped + file.lines_before(start))
+                raise
+        yield Rows(texts, file.origin, numbers)
+
+
+def _lines_of_values(lines: bytes, number: int) -> Iterator[int]:
+    """Where each starts, in a block that has blank lines or the like, and starts on that line."""
+    newline, start, stop = b"\n" if b"\n" in lines else b"\r", 0, 0
+    for value in msgspec.json.Decoder(msgspec.Raw).decode_lines(lines):
+        earlier, start = start, lines.index(b"{", stop)
+        number, stop = number + lines.count(newline, earlier, start), start + len(value)
+        yield number
 
 
 def records_jsonl(file: TextFile, start: int, stop: int | None) -> Records:
@@ -183,7 +209,7 @@ def records_jsonl(file: TextFile, start: int, stop: int | None) -> Records:
             parsed = list(_parse(file, lines, skipped + file.lines_before(start)))
         for value, line in parsed:
             if value is not None:
-                place = partial(place_of, line)
+                place = At(file.origin, line, partial(place_of, line))
                 yield as_record(value, place), place
 
 
@@ -208,22 +234,25 @@ def _whole_lines(file: TextFile, start: int, stop: int | None) -> Iterator[tuple
         if size + (block.find(b"\n") if end else len(block)) > MAX_RECORD_BYTES:
             raise file.too_long(file.lines_before(start) + lines + 1)
         if end:
+            file.progress.lines = lines + (count := count_lines(block))
             yield b"".join([*pending, memoryview(block)[:end]]), lines
-            lines += count_lines(block)
+            lines += count
             pending, size = [], 0
         pending.append(block[end:])
         size += len(block) - end
+    file.progress.lines = lines
     yield b"".join(pending), lines
 
 
-def _read_slowly(file: TextFile, lines: bytes, skipped: int) -> tuple[list[str], str]:
-    """The texts, and the text field as the last record spells it."""
-    texts, column = [], file.options.text_column
+def _read_slowly(file: TextFile, lines: bytes, skipped: int) -> tuple[list[str], list[int], str]:
+    """The texts, their lines, and the text field as the last record spells it."""
+    texts, numbers, column = [], [], file.options.text_column
     for record, line in _parse(file, lines, skipped):
         texts.append(_text_of(file, record, partial(file.place, line)))
+        numbers.append(line)
         if record is not None:
             column = file.find_column(record, line)
-    return texts, column
+    return texts, numbers, column
 
 
 def _parse(file: TextFile, lines: bytes, skipped: int) -> Iterator[tuple[Any, int]]:
@@ -257,8 +286,8 @@ def read_json(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
     if start or _is_lines(file):
         return read_jsonl(file, start, stop)
     return in_blocks(
-        checked(value, place) if isinstance(value, str) else _text_of(file, value, place)
-        for value, place in _json_values(file)
+        (checked(value, at) if isinstance(value, str) else _text_of(file, value, at), *at[:2])
+        for value, at in _json_values(file)
     )
 
 
@@ -281,7 +310,7 @@ def _is_lines(file: TextFile) -> bool:
     return not first or (first.startswith("{") and (not newline or first.rstrip().endswith("}")))
 
 
-def _json_values(file: TextFile) -> Iterator[tuple[object, Place]]:
+def _json_values(file: TextFile) -> Iterator[tuple[object, At]]:
     """Each member of the array, or each value at the top level, with its row."""
     is_array, values = _start_of(file).startswith("["), ijson.sendable_list()
     # The C back end turns half a surrogate pair into "?", and refuses integers past 64 bits.
@@ -300,7 +329,7 @@ def _json_values(file: TextFile) -> Iterator[tuple[object, Place]]:
         if (held := 0 if values else held + len(text)) > MAX_RECORD_BYTES:
             raise file.too_long(None)
         for value in values:
-            yield value, partial(file.row_place, int, row)
+            yield value, file.at_row(int, row)
             row += 1
         values.clear()
 
@@ -341,7 +370,7 @@ def read_csv(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
             at = header.index(file.find_column(fields_from(header, [None] * len(header)), line))
         except UserError as error:
             raise UserError(f"{error} {_HEADER_FIRST}.") from None
-        yield from in_blocks(row[at] for _, row in rows)
+        yield from in_blocks((row[at], file.origin, line) for line, row in rows)
 
 
 def _check_for_a_title(file: TextFile, line: int) -> None:
@@ -354,7 +383,11 @@ def records_csv(file: TextFile, start: int, stop: int | None) -> Records:
     rows = _table(file)
     header = next(rows, (0, []))[1]
     # Spreadsheets save empty rows as delimiters alone.
-    return ((fields_from(header, row), partial(file.place, n)) for n, row in rows if any(row))
+    return (
+        (fields_from(header, row), At(file.origin, n, partial(file.place, n)))
+        for n, row in rows
+        if any(row)
+    )
 
 
 def _table(file: TextFile) -> Iterator[tuple[int, list[str]]]:

@@ -12,7 +12,17 @@ from typing import Any
 import cloudpickle
 
 from ..errors import UserError, first_line
-from .base import Block, CutPoints, Part, PartOfParts, Place, Source, checked, in_blocks
+from .base import (
+    Block,
+    CutPoints,
+    DerivedSource,
+    Part,
+    PartOfParts,
+    Place,
+    Source,
+    checked,
+    in_blocks,
+)
 from .columns import listed
 from .fingerprint import fingerprint, is_installed
 
@@ -79,7 +89,7 @@ class Transform:
 
 
 @dataclass
-class Transformed(Source):
+class Transformed(DerivedSource):
     source: Source
     transform: Transform
 
@@ -105,7 +115,7 @@ class _TransformedPart(PartOfParts):
     def read(self) -> Iterator[Block]:
         return in_blocks(self._texts())
 
-    def _texts(self) -> Iterator[str | None]:
+    def _texts(self) -> Iterator[tuple[str | None, str, int]]:
         for record, place in self.parts[0].records():
             text = self.transform.at(record, place)
             if not isinstance(text, str | None):
@@ -113,7 +123,7 @@ class _TransformedPart(PartOfParts):
                     f"{place()}: transform= returned a {type(text).__name__}. Return the "
                     "document's text, or None to drop the record."
                 )
-            yield text and checked(text, place)
+            yield text and checked(text, place), place.file, place.line
 
 
 # cloudpickle's list of modules to send by value is global.

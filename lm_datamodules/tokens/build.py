@@ -84,7 +84,9 @@ class Build:
         # By the number of the part: its task, and the limit that it was given.
         self._running: dict[int, tuple[Future[ShardRecord], int | None]] = {}
         self.dtype = dtype_for(recipe.tokenizer).str
-        self.finished = finished_shards(folder, self.dtype)
+        # Lines are counted on from shard to shard, which those of earlier releases do not allow.
+        found = finished_shards(folder, self.dtype)
+        self.finished = {n: s for n, s in found.items() if s.origins or not s.tokens}
 
     @property
     def pending(self) -> list[Part]:

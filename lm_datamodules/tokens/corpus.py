@@ -11,6 +11,7 @@ from ..errors import UserError, check_choice
 from ..sources.base import CutPoints, Part, Source
 from ..sources.hub import Repository
 from ..sources.objects import IterableSource
+from ..sources.paths import Names
 from ..sources.transform import Portable
 from ..split_names import SPLITS
 from .build import Recipe
@@ -75,8 +76,10 @@ class Corpus:
         for split in self.splits:
             check_choice(f"A split of {name}", split, SPLITS)
             parts = [
-                IterableSource(Portable(partial(self.read, part)), None, f"{name}, part {number}")
-                for number, part in enumerate(self.parts(split))
+                IterableSource(
+                    Portable(partial(self.read, part)), None, f"{name}, part {n}", origin=str(n)
+                )
+                for n, part in enumerate(self.parts(split))
             ]
             described = {"corpus": name, "key": key, "split": split, "parts": len(parts)}
             sources[split] = _Parts([*parts], None if key is None else described, f"{name} {split}")
@@ -160,6 +163,10 @@ class _Parts(Source):
 
     def parts(self, cut_points: CutPoints = None) -> list[Part]:
         return self.listed
+
+    def names(self) -> Names:
+        paths = [f"{self.label}/part {number}" for number in range(len(self.listed))]
+        return Names(paths if len(paths) > 1 else [self.label])
 
 
 @dataclass(frozen=True)

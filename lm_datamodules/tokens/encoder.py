@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -43,6 +43,9 @@ class Tokens(NamedTuple):
     characters: int = 0
     # See `ShardRecord.notes`.
     notes: Mapping[str, int] | None = None
+    # The file and lines of each block that was begun. They may run on into later batches. With a
+    # mask they are those of the documents alone, and else of the skipped and filtered rows too.
+    origins: Sequence[tuple[str, Sequence[int]]] = ()
 
 
 @dataclass(frozen=True)
@@ -133,12 +136,14 @@ class Pieces:
     skipped: list[int] = field(default_factory=list)
     filtered: list[int] = field(default_factory=list)
     size: int = 0
+    origins: list[tuple[str, Sequence[int]]] = field(default_factory=list)
 
 
 def in_batches(blocks: Iterable[Block], tokenizer: Tokenizer) -> Iterator[Pieces]:
     batch = Pieces()
     pieces: Iterable[tuple[str, bool, bool]]
     for block in blocks:
+        batch.origins.append((block.file, block.lines))
         for document in block if isinstance(block, list) else [block]:
             if isinstance(document, LongText):
                 pieces = _cut(document, tokenizer)
@@ -223,7 +228,9 @@ def _encode(pieces: Pieces, tokenizer: Tokenizer, bos: int | None, eos: int | No
     offsets = offsets + np.append(0, needed.sum(axis=1).cumsum())
     skipped = np.concatenate([offsets[pieces.skipped], offsets[:-1][vanished]])
     ends = offsets[1:][closes & ~vanished]
-    return Tokens(ids, ends, None, skipped, offsets[pieces.filtered], pieces.size)
+    return Tokens(
+        ids, ends, None, skipped, offsets[pieces.filtered], pieces.size, None, pieces.origins
+    )
 
 
 def _lacks(

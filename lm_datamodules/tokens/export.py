@@ -188,6 +188,8 @@ class Original:
     name: str
     job: TokenizedCorpus
     rows: dict[str, Any]
+    # What filters keep of the training split, if there are any.
+    kept: TokenStore | None = None
 
 
 def export_corpus(
@@ -236,7 +238,7 @@ class _Writer:
         self._record = TokenizerRecord.of(self._tokenizer) if self._tokenizer else None
         self._may_build_there = False
         # The stores that were tokenized straight into the destination, by their folders' names.
-        self._built: dict[str, tuple[TokenStore, Manifest]] = {}
+        self._built: dict[str, tuple[TokenStore, StoreRecord]] = {}
 
     def write_own(self) -> None:
         destination, rows = self._destination, self._original.rows
@@ -280,7 +282,11 @@ class _Writer:
             destination.finish(manifest, self._card(stores, tool))
 
     def _stores(self) -> dict[str, TokenStore]:
-        return {split: self._job.store(split, self._executor) for split in self._job.split_ranges}
+        job, kept = self._job, self._original.kept
+        return {
+            split: job.store(split, self._executor) if kept is None or split != "train" else kept
+            for split in job.split_ranges
+        }
 
     def _build(self, recipe: Recipe, executor: Executor | None) -> TokenStore:
         """Stands in for the cache, unless the tokens are there already."""
@@ -296,7 +302,9 @@ class _Writer:
                 raise destination.taken()
             destination.start(layout=OWN)
             manifest = _build_into(recipe, folder, executor)
-        self._built[cached.name] = (store := manifest.open(folder)), manifest
+        store = manifest.open(folder, names := recipe.source.names())
+        record = StoreRecord(manifest.source, manifest.dtype, True, manifest.shards, names.short)
+        self._built[cached.name] = store, record
         return store
 
     def _place(self, store: TokenStore) -> tuple[str, int, StoreRecord]:
@@ -304,7 +312,7 @@ class _Writer:
         for name, (whole, built) in self._built.items():
             if store.shards is whole.shards:
                 start = int(store.fingerprint.partition(":")[2].partition("+")[0])
-                return name, start, StoreRecord(built.source, built.dtype, True, built.shards)
+                return name, start, built
         dtype = self._dtype_of(store)
         name = digest_of([_key_of(store), dtype.str])
         return name, 0, _copy_into(store, self._destination.folder / "tokens" / name, dtype)
@@ -373,7 +381,10 @@ def _copy_into(store: TokenStore, folder: Location, dtype: np.dtype[Any]) -> Sto
             if (record := finished.get(index)) is None:
                 ids = store.gather([start], [count]).astype(dtype)
                 mask = store.gather_loss_mask([start], [count]) if store.has_loss_mask else None
-                record = write_shard(folder / f"{index:06}{_SUFFIX}", [Tokens(ids, ends, mask)])
+                starts = np.append(0, ends[ends < count]) + start
+                origins = store.origins_at(starts, short=True) if store.has_origins else None
+                path = folder / f"{index:06}{_SUFFIX}"
+                record = write_shard(path, [Tokens(ids, ends, mask)], origins=origins)
             records.append(record)
             bar.update(count)
     return StoreRecord(without_secrets(store.label), dtype.str, store.has_documents, records)

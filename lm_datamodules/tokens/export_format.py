@@ -13,12 +13,13 @@ import xxhash
 
 from ..cache import digest_of
 from ..errors import UserError
+from ..sources.paths import Names
 from ..storage import Location, is_url, locate, without_secrets
 from ..tokenization import Tokenizer
 from ..tokenization.base import ByteTokenizer, CharTokenizer
 from ..tokenization.json_tokenizer import JsonTokenizer
 from .checks import Check, failing, hash_of
-from .manifest import Manifest, ShardRecord
+from .manifest import Manifest, ShardRecord, open_shards
 from .store import TokenStore
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -93,14 +94,16 @@ NAME_PATTERN = r"^\w[\w.+-]*\Z"
 Name = Annotated[str, msgspec.Meta(pattern=NAME_PATTERN)]
 
 
-class StoreRecord(msgspec.Struct, frozen=True):
+class StoreRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     source: str
     dtype: str
     has_documents: bool
     shards: list[ShardRecord]
+    # What the shards' origins refer to by number, unless they spell their files out.
+    files: list[str] | None = None
 
     def checks(self, folder: Location) -> list[Check]:
-        return [record.check(folder, self.dtype) for record in self.shards]
+        return [check for record in self.shards for check in record.checks(folder, self.dtype)]
 
 
 class SplitRecord(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -178,7 +181,9 @@ class Export:
         if not folder.is_remote:
             for file in failing(whole.checks(folder), Path(folder.address), cache):
                 raise _damaged(file)
-        shards = [shard.open(folder, whole.dtype) for shard in whole.shards]
+        # They are short already, and have no more in common with "" to be taken off.
+        names = Names(whole.files, [""]) if whole.files else None
+        shards = open_shards(whole.shards, folder, whole.dtype, names)
         if not whole.has_documents:
             shards = [replace(shard, ends=None, documents=None) for shard in shards]
         checksum, _, span = record.fingerprint.partition(":")

@@ -7,6 +7,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from .origins import Found
 from .store import Ints, Numbers, Shard, Stored, TokenStore, divide
 
 
@@ -102,6 +103,9 @@ class FilteredStore(TokenStore):
 
     def documents_before(self, position: int) -> int:
         return self.whole.documents_before(int(self.original([position])[0]))
+
+    def origins_at(self, positions: Numbers, short: bool = False) -> Found:
+        return self.whole.origins_at(self.original(positions), short)
 
     def shard_at(self, position: int) -> Shard:
         return self.whole.shard_at(int(self.original([position])[0]))

@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from ..cache import digest_of
 from ..errors import UserError
 from ..reporting import counted
-from ..sources.paths import PathsLike, absolute, entries_of, find_files, location_of
+from ..sources.paths import Names, PathsLike, absolute, entries_of, find_files, location_of
 from ..split_names import SPLIT_OF_WORD
 from ..storage import Location, is_url, part_of, without_secrets
 from .foreign_formats import Head, TokenFile, at_once, is_token_file, open_token_file
+from .origins import Numbered
 from .splits import SplitRange
 from .store import Shard, TokenStore
 
@@ -78,7 +79,11 @@ def store_of(files: Sequence[TokenFile], vocab_size: int | None) -> TokenStore:
     label = str(files[0].head.path)
     if len(files) > 1:
         label += f" (with {counted(len(files) - 1, 'more file')})"
-    shards = [file.shard for file in files]
+    names = Names([str(file.head.path) for file in files])
+    shards = [
+        replace(shard, origins=Numbered(names, number, shard.ends) if shard.ends else None)
+        for number, shard in enumerate(file.shard for file in files)
+    ]
     store = TokenStore(shards, label, fingerprint(files), vocab_size=vocab_size)
     store.index_files = [head.path for file in files for head in file.sidecars]
     return store
@@ -176,6 +181,7 @@ def _between(shard: Shard, start: int, stop: int) -> Shard:
         tokens=partial(_slice, shard.tokens, start, stop),
         ends=partial(_ends, shard.ends, start, stop) if shard.ends else None,
         documents=None,
+        offset=shard.offset + start,
         loss_mask=partial(_slice, shard.loss_mask, start, stop) if shard.loss_mask else None,
     )
 

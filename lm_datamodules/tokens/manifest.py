@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 
 from ..cache import read_json
 from ..errors import UserError
+from ..sources.paths import Names
 from ..storage import Location, Region
 from .checks import AT_ONCE, Check, failing
+from .origins import SUFFIX, Recorded, content_of
 from .store import Shard, TokenStore
 
 # A store with no loss mask is still written in format 1, which older versions read.
@@ -43,6 +46,10 @@ class ShardRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     mask: str | None = None
     # With a mask: its targets, and the records that were cut or left out, by the reason.
     notes: dict[str, int] | None = None
+    # The checksum of the origins beside it, if it has any.
+    origins: str | None = None
+    # The lines or rows of its part, if the next shard goes on in the same file.
+    lines: int | None = None
 
     def regions(self, folder: Location, dtype: str) -> tuple[Region, Region, Region]:
         """The tokens, the ends and the mask, which is empty if there is none."""
@@ -55,15 +62,19 @@ class ShardRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         masked = mask.view if self.mask else None
         return Shard(str(tokens.path), self.tokens, tokens.view, ends.whole, self.documents, masked)
 
-    def check(self, folder: Location, dtype: str) -> Check:
+    def checks(self, folder: Location, dtype: str) -> list[Check]:
         expected = [dtype, self.tokens, self.documents, self.checksum, self.mask]
-        return Check(folder / self.file, partial(self._matches, folder, dtype), expected)
+        checks = [Check(folder / self.file, partial(self._matches, folder, dtype), expected)]
+        if digest := self.origins:
+            file = (folder / self.file).with_suffix(SUFFIX)
+            checks.append(Check(file, lambda: bool(content_of(file, digest)), digest))
+        return checks
 
     def is_intact(self, folder: Location, dtype: str) -> bool:
         """It reads all of a local file. At a URL, that is left to `lm-datamodules verify`."""
         if folder.is_remote:
             return self.is_complete(folder, dtype)
-        return self.check(folder, dtype).fault() is None
+        return not any(check.fault() for check in self.checks(folder, dtype))
 
     def is_complete(self, folder: Location, dtype: str) -> bool:
         last = self.regions(folder, dtype)[-1]
@@ -86,6 +97,23 @@ class ShardRecord(msgspec.Struct, frozen=True, omit_defaults=True):
             and _checksum_of(tokens, ends) == self.checksum
             and self.mask in (None, _checksum_of(mask, ends[:0]))
         )
+
+
+def open_shards(
+    records: list[ShardRecord], folder: Location, dtype: str, names: Names | None
+) -> list[Shard]:
+    """`names` are the files that their origins refer to by number."""
+    shards, before = [], 0
+    for record in records:
+        shard = record.open(folder, dtype)
+        if record.origins and shard.ends:
+            file = (folder / record.file).with_suffix(SUFFIX)
+            shard = replace(
+                shard, origins=Recorded(file, record.origins, shard.ends, names, before)
+            )
+        shards.append(shard)
+        before = 0 if record.lines is None else before + record.lines
+    return shards
 
 
 def _checksum_of(region: Region, ends: NDArray[np.int64]) -> str:
@@ -126,7 +154,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return None
 
     def checks(self, folder: Location) -> list[Check]:
-        return [record.check(folder, self.dtype) for record in self.shards]
+        return [check for record in self.shards for check in record.checks(folder, self.dtype)]
 
     def is_intact(self, folder: Location, cache: Path | None = None) -> bool:
         """`cache` is where it is noted which shards have been checked."""
@@ -134,12 +162,11 @@ class Manifest(msgspec.Struct, frozen=True):
             return all(record.is_intact(folder, self.dtype) for record in self.shards)
         return not failing(self.checks(folder), Path(folder.address), cache)
 
-    def open(self, folder: Location) -> TokenStore:
-        shards = []
+    def open(self, folder: Location, names: Names) -> TokenStore:
+        shards = open_shards(self.shards, folder, self.dtype, names)
         total = masks = position = 0
         notes: Counter[str] = Counter()
         for record in self.shards:
-            shards.append(record.open(folder, self.dtype))
             total = combine(total, int(record.checksum, 16), position)
             masks = combine(masks, int(record.mask or "0", 16), position)
             notes.update(record.notes)

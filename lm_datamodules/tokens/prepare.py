@@ -24,6 +24,7 @@ from .build import Build, Recipe, SourceChangedError
 from .checks import failing, note_as_intact
 from .encoder import dtype_for
 from .manifest import MANIFEST, Manifest, ShardRecord
+from .origins import SUFFIX
 from .shard_writer import names_in, not_shared
 from .store import TokenStore
 
@@ -51,14 +52,14 @@ def prepare_store(recipe: Recipe, cache: Path, executor: Executor | None = None)
         with build_lock(path):
             manifest = _finished_meanwhile(path, cache) or _build(recipe, path, cache, executor)
     contents.note(partial(_lengths, recipe, contents, manifest))
-    return manifest.open(locate(path))
+    return manifest.open(locate(path), recipe.source.names())
 
 
 def cached_store(recipe: Recipe, cache: Path, executor: Executor | None) -> TokenStore | None:
     """The store for `recipe`, or one of the same content, if the cache holds it whole."""
     contents = Contents(recipe.description(), cache, executor)
     if manifest := _intact(path := cache / "tokens" / contents.key, cache):
-        return manifest.open(locate(path))
+        return manifest.open(locate(path), recipe.source.names())
     return _of_same_content(recipe, contents, cache)
 
 
@@ -79,7 +80,7 @@ def _of_same_content(recipe: Recipe, contents: Contents, cache: Path) -> TokenSt
     key = contents.find(lambda key: bool(_intact(cache / "tokens" / key, cache)))
     if key is None or (manifest := _intact(path := cache / "tokens" / key, cache)) is None:
         return None
-    store = manifest.open(locate(path))
+    store = manifest.open(locate(path), recipe.source.names())
     store.label = recipe.source.label
     return store
 
@@ -104,7 +105,7 @@ def _build_for_this_run(recipe: Recipe) -> TokenStore:
     """In this process: such a source is one task, and other machines would not see the folder."""
     folder = Path(tempfile.mkdtemp(prefix="lm-datamodules-"))
     try:
-        store = _build(recipe, folder, None, None).open(locate(folder))
+        store = _build(recipe, folder, None, None).open(locate(folder), recipe.source.names())
     except BaseException:
         shutil.rmtree(folder)
         raise
@@ -128,12 +129,18 @@ def _build(recipe: Recipe, path: Path, cache: Path | None, executor: Executor | 
         build = Build(recipe, locate(work), f".{uuid.uuid4().hex}.bin", executor)
         if damaged := Manifest.read(folder):
             log.info("The cache %s is damaged. Rebuilding what is missing.", path)
-            lost = {file.name for file in failing(damaged.checks(folder), path, cache)}
+            lost = {
+                file.with_suffix(".bin").name
+                for file in failing(damaged.checks(folder), path, cache)
+            }
             build.finished |= {n: s for n, s in enumerate(damaged.shards) if s.file not in lost}
         _check_disk(recipe, build.pending, path)
         records = build.run()
         # Shards that another node is already reading are better not replaced.
         if (manifest := _finished_meanwhile(path, cache)) is None:
+            if any(record.tokens and not record.origins for record in records):
+                # Some are of an earlier release, and have no count of lines to go on from.
+                records = [msgspec.structs.replace(record, origins=None) for record in records]
             records = _move_up(records, work, build.dtype)
             manifest = Manifest.of(recipe.source.label, recipe.tokenizer.name, build.dtype, records)
             write_json(folder / MANIFEST, manifest)
@@ -161,6 +168,9 @@ def _move_up(records: list[ShardRecord], work: Path, dtype: str) -> list[ShardRe
     for index, record in enumerate(records):
         moved.append(final := msgspec.structs.replace(record, file=f"{index:06}.bin"))
         if record.file in written:
+            with suppress(FileNotFoundError):
+                origins = (work / record.file).with_suffix(SUFFIX)
+                origins.replace((work.parent / final.file).with_suffix(SUFFIX))
             with suppress(FileNotFoundError):
                 (work / record.file).replace(work.parent / final.file)
         if not final.is_complete(locate(work.parent), dtype):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UserError
-from ..sources.base import CutPoints, Part, PartOfParts, Place, Source
+from ..sources.base import At, CutPoints, DerivedSource, Part, PartOfParts, Place, Source
 from ..sources.derived import hash_falls_in, text_to_hash
 from ..tokenization import Tokenizer
 from .encoder import Encoder, Selection, Tokens, dtype_for
@@ -86,7 +86,7 @@ class RecordEncoder(Encoder):
             if len(batch) < _RECORDS_AT_ONCE:
                 return
 
-    def _parsed(self, part: "_SelectedPart", dropped: Counter[str]) -> Iterator[tuple[Any, Place]]:
+    def _parsed(self, part: "_SelectedPart", dropped: Counter[str]) -> Iterator[tuple[Any, At]]:
         """The selected records, parsed. `dropped` counts the blank, filtered and bad ones."""
         selection = part.selection
         is_kept = hash_falls_in(selection.low, selection.high, selection.seed)
@@ -118,9 +118,9 @@ class RecordEncoder(Encoder):
         return text_to_hash(record, "prompt")
 
     def _encode_batch(
-        self, batch: list[tuple[Any, Place]], dropped: Counter[str], tokenizer: Tokenizer
+        self, batch: list[tuple[Any, At]], dropped: Counter[str], tokenizer: Tokenizer
     ) -> Tokens:
-        kept, notes = [], dropped.copy()
+        kept, origins, notes = [], [], dropped.copy()
         results = self.encode([parsed for parsed, _ in batch], tokenizer) if batch else []
         for result, (_, place) in zip(results, batch, strict=True):
             if isinstance(result, BadRecord):
@@ -130,6 +130,7 @@ class RecordEncoder(Encoder):
             notes.update(filter(None, [result.note, result.remark]))
             if len(result.ids):
                 kept.append(result)
+                origins.append((place.file, [place.line]))
         ids = np.concatenate([np.empty(0, np.uint32), *(one.ids for one in kept)])
         return Tokens(
             ids.astype(dtype_for(tokenizer)),
@@ -139,6 +140,7 @@ class RecordEncoder(Encoder):
             filtered=np.zeros(notes.pop("filtered", 0), np.int64),
             characters=4 * len(ids),  # roughly
             notes=notes,
+            origins=origins,
         )
 
     def _refuse(self, error: BadRecord, place: Place) -> None:
@@ -147,7 +149,7 @@ class RecordEncoder(Encoder):
 
 
 @dataclass
-class _Selected(Source):
+class _Selected(DerivedSource):
     """The encoder applies the selection, since a record's hash is that of its parsed form."""
 
     source: Source

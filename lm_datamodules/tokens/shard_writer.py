@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,7 +19,8 @@ from ..tokenization import Tokenizer, load_tokenizer
 from ..tokenization.loading import snapshot
 from .encoder import Encoder, Tokens
 from .manifest import TAIL_BYTES, ShardRecord, checksum, combine
-from .store import TRAINED
+from .origins import SUFFIX, Found, write_origins
+from .store import TRAINED, Ints
 
 
 def write_shard(
@@ -27,12 +28,17 @@ def write_shard(
     batches: Iterable[Tokens],
     limit: int | None = None,
     on_progress: Callable[[int], object] | None = None,
+    origins: Found | Part | None = None,
 ) -> ShardRecord:
-    """Write up to `limit` tokens, then a note beside them that lets a later run skip the work."""
+    """Write up to `limit` tokens, then a note beside them that lets a later run skip the work.
+
+    `origins` are those of the documents, or the part that the batches are read from.
+    """
     count = skipped = filtered = total = 0
     mask_total: int | None = None
     notes: Counter[str] = Counter()
-    all_ends = []
+    all_ends, gaps = [], [np.empty(0, np.int64)]
+    blocks: list[tuple[str, Sequence[int]]] = []
     with tempfile.SpooledTemporaryFile(2**24) as masks, path.write() as file:
         for batch in batches:
             ids, ends, _, skipped_at, filtered_at, *_ = batch
@@ -46,6 +52,9 @@ def write_shard(
                 mask_total = combine(mask_total or 0, checksum(mask, ends[:0]), count)
                 if batch.notes is not None:
                     notes.update({**batch.notes, TRAINED: int(mask.sum())})
+            else:
+                gaps += [skipped_at + count, filtered_at + count]
+            blocks += batch.origins
             all_ends.append(ends + count)
             total = combine(total, checksum(ids, ends), count)
             count += len(ids)
@@ -61,6 +70,13 @@ def write_shard(
         masks.seek(0)
         shutil.copyfileobj(masks, file)
         size = file.tell()
+    lines = None
+    if isinstance(origins, Part):
+        starts = np.concatenate([[0], *all_ends])
+        lines, origins = (
+            origins.lines_read,
+            _of_documents(Found.of(blocks), starts[starts < count], gaps),
+        )
     record = ShardRecord(
         path.name,
         tokens=count,
@@ -72,9 +88,19 @@ def write_shard(
         filtered=filtered,
         mask=None if mask_total is None else f"{mask_total:016x}",
         notes=dict(notes) or None,
+        origins=write_origins(path.with_suffix(SUFFIX), origins) if origins and count else None,
+        lines=lines,
     )
     write_json(path.with_suffix(".json"), record)
     return record
+
+
+def _of_documents(rows: Found, starts: Ints, gaps: list[Ints]) -> Found:
+    """`gaps` have, for each row that gave no document, the position of the token after it."""
+    kept = np.arange(len(starts)) + np.sort(np.concatenate(gaps)).searchsorted(starts, "right")
+    # How far the reader had run ahead of a limit must not show.
+    files = rows.files[: rows.which[kept].max(initial=0) + 1]
+    return Found(files, rows.which[kept], rows.lines[kept])
 
 
 def finished_shards(folder: Location, dtype: str) -> dict[int, ShardRecord]:
@@ -116,7 +142,7 @@ class ShardTask:
         tokenizer = given if isinstance(given, Tokenizer) else _read_tokenizer(given)
         # With a limit, reading ahead could download a file, or trip on a row, that is not needed.
         with closing(self.encoder.batches(self.part, tokenizer, self.limit is None)) as batches:
-            return write_shard(path, batches, self.limit, on_progress)
+            return write_shard(path, batches, self.limit, on_progress, self.part)
 
 
 def share_tokenizer(tokenizer: Tokenizer, file: Location) -> Tokenizer | Location:

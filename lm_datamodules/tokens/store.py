@@ -26,6 +26,7 @@ from ..storage import (
     off_heap,
     part_of,
 )
+from .origins import Found, Origins
 
 # What a store's notes call the number of its targets, and of the records that were skipped.
 TRAINED, BAD = "trained", "bad"
@@ -46,6 +47,9 @@ class Shard:
     loss_mask: Callable[[], NDArray[Any]] | None = None
     # Whether reading it waits on a network. If `tokens` is a region's view, the region says.
     is_remote: bool = False
+    # None if nothing records them. A slice of a shard has the whole's, from that many tokens in.
+    origins: Origins | None = None
+    offset: int = 0
 
     def __post_init__(self) -> None:
         if isinstance(region := getattr(self.tokens, "__self__", None), Region):
@@ -280,6 +284,40 @@ class TokenStore:
             return sum(shard.documents or 0 for shard in self.shards) if is_whole else None
         return self._length and self.documents_before(self._length - 1) + 1
 
+    @property
+    def has_origins(self) -> bool:
+        return all(shard.origins for shard in self.shards)
+
+    @property
+    def origins_key(self) -> str:
+        """Differs whenever the origins of the same tokens do."""
+        return digest_of([shard.origins and shard.origins.key for shard in self.shards])
+
+    def origins_at(self, positions: Numbers, short: bool = False) -> Found:
+        """The file and line of the document that holds each position. No file if not recorded."""
+        positions = np.asarray(positions, np.int64)
+        shards = self._bounds_array.searchsorted(positions, "right") - 1
+        order = shards.argsort(kind="stable")
+        files: dict[str | None, int] = {}
+        which, lines = np.zeros((2, len(positions)), np.int64)
+        for own in filter(len, np.split(order, np.flatnonzero(np.diff(shards[order])) + 1)):
+            shard = self.shards[index := shards[own[0]]]
+            within = positions[own] - self._bounds[index] + shard.offset
+            unknown = Found([None], which[own], lines[own])
+            found = shard.origins.at(within, short) if shard.origins else unknown
+            numbers = np.array([files.setdefault(file, len(files)) for file in found.files])
+            which[own], lines[own] = numbers[found.which], found.lines
+        return Found([*files], which, lines)
+
+    def place_at(self, position: int) -> str:
+        """Where the document that holds it came from, as "spk/b.jsonl:38" or "document 88"."""
+        (file,), _, (line,) = self.origins_at([position], short=True)
+        if file is not None:
+            return f"{file}:{line}"
+        if self.has_documents:
+            return f"document {self.documents_before(position):,}"
+        return f"token {position:,}"
+
     def shard_at(self, position: int) -> Shard:
         return self.shards[bisect_right(self._bounds, position) - 1]
 
@@ -296,7 +334,8 @@ class TokenStore:
             ends = partial(_ends_within, self._ends, index, start, stop, closes)
             documents = last - first + closes
         whole = self.shards[index]
-        return Shard(whole.name, stop - start, tokens, ends, documents, mask, whole.is_remote)
+        rest = whole.is_remote, whole.origins, whole.offset + start
+        return Shard(whole.name, stop - start, tokens, ends, documents, mask, *rest)
 
     def _ends_up_to(self, position: int) -> int:
         index = min(bisect_right(self._bounds, position), len(self.shards)) - 1
