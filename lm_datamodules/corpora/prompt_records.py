@@ -111,7 +111,7 @@ class PromptRecords(Source, Part):
 
     def read(self) -> Iterator[Block]:
         return in_blocks(
-            (one and one.prompt_text + one.target, *at[:2]) for one, at in self.checked()
+            (one and one.prompt_text + one.target, at.file, at.line) for one, at in self.checked()
         )
 
     def records(self) -> Records:
@@ -280,7 +280,7 @@ class Spool(Source, Part):
 
     def read(self) -> Iterator[Block]:
         records = ((Record(**fields), at) for fields, at in self.records())
-        return in_blocks((one.prompt_text + one.target, *at[:2]) for one, at in records)
+        return in_blocks((one.prompt_text + one.target, at.file, at.line) for one, at in records)
 
     def records(self) -> Records:
         is_kept = self.hashes and hash_falls_in(*self.hashes)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from ..errors import UserError
 from ..storage import Location
@@ -40,7 +40,8 @@ class Rows(list[str | None]):
         self.file, self.lines = file, lines
 
 
-class At(NamedTuple):
+@dataclass(slots=True)
+class At:
     """A record's file and line, as in `Rows`. It is also a `Place`."""
 
     file: str

@@ -286,7 +286,11 @@ def read_json(file: TextFile, start: int, stop: int | None) -> Iterator[Block]:
     if start or _is_lines(file):
         return read_jsonl(file, start, stop)
     return in_blocks(
-        (checked(value, at) if isinstance(value, str) else _text_of(file, value, at), *at[:2])
+        (
+            checked(value, at) if isinstance(value, str) else _text_of(file, value, at),
+            at.file,
+            at.line,
+        )
         for value, at in _json_values(file)
     )
 

@@ -254,7 +254,7 @@ def test_verify_names_a_cached_shard_whose_removal_mends_it(text_file, cache, ca
     shard.unlink()
     TextFilesDM(text_file, **BYTES).prepare_data()
     run("verify")
-    assert "1 of 1 file intact" in capsys.readouterr().out
+    assert "2 of 2 files intact" in capsys.readouterr().out
     assert "neither a folder" in refusal(capsys, "verify", "nowhere")
 
 

@@ -9,7 +9,7 @@ import pytest
 from lm_datamodules import BestFit, Packed, PerDocument, Sliding
 from lm_datamodules.loading.chunking import Layout
 from lm_datamodules.loading.source_rows import SourceRows
-from lm_datamodules.sources.base import Part, Source
+from lm_datamodules.sources.base import Part, Rows, Source
 from lm_datamodules.storage import Region, locate
 from lm_datamodules.tokenization import load_tokenizer
 from lm_datamodules.tokens import Recipe, encoder, prepare_store
@@ -62,7 +62,7 @@ class Listed(Source, Part):
         return [self, self]
 
     def read(self):
-        yield self.block
+        yield Rows(self.block, "0", range(1, len(self.block) + 1))
 
 
 @pytest.mark.parametrize("batch_size", [1, 100])
