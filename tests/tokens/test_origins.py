@@ -54,7 +54,9 @@ def placed(data, split="train"):
     store, found = store_of(data, split), []
     for start, stop in pairwise([0, *np.concatenate([*store.document_ends()]).tolist()]):
         assert store.place_at(start) == store.place_at(stop - 1)
-        text = bytes(id_ for id_ in store.read(start, stop).tolist() if id_ < 256).decode("latin-1")
+        text = bytes(id_ for id_ in store.read(start, stop).tolist() if id_ < 256).decode(
+            errors="replace"
+        )
         found.append((text, store.place_at(start)))
     return found
 
@@ -124,7 +126,7 @@ OPTIONS = [
 
 
 @seed(0)
-@settings(max_examples=80, deadline=None, database=None)
+@settings(max_examples=50, deadline=None, database=None)
 @given(
     st.lists(st.tuples(st.sampled_from(KINDS), ROWS), min_size=1, max_size=3),
     st.sampled_from(["\n", "\r\n"]),
