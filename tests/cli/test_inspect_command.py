@@ -83,7 +83,7 @@ def test_each_step_matches_two_ranks_with_accumulation(inspect, tmp_path):
         assert numbers_in(output) == batches
         number = batches[1][0][0]
         assert batches_in(output)[1][0][0][0] == (
-            f"pass {step // 3}, row {number}: document 0; tokens {4 * number}-{4 * number + 3}"
+            f"pass {step // 3}, row {number}: rows.txt:1; tokens {4 * number}-{4 * number + 3}"
         )
     output = inspect(data, "--step", 4, "--rank", 1, "--rows", 1, **options)
     assert numbers_in(output) == [[rows[:1] for rows in steps[4][1]]]
@@ -186,11 +186,11 @@ def test_splits_have_counts_a_histogram_and_marked_rows(inspect, tmp_path):
     assert lines[0] == "train: 4 documents, 16 tokens, 3 rows (0 tokens dropped, 2 padded)"
     assert [line.split()[:2] for line in lines[2:5]] == [["2-3", "3"], ["4-7", "0"], ["8-15", "1"]]
     assert lines[5:11] == [
-        "  pass 0, row 0: documents 0, 1; tokens 0-5",
+        "  pass 0, row 0: a.jsonl:1, a.jsonl:2; tokens 0-5",
         f"    ⟦doc 0⟧⟪a⟫b{EOS}⟦doc 1⟧⟪c⟫de",
-        "  pass 0, row 1: documents 1, 2; tokens 6-11",
+        "  pass 0, row 1: a.jsonl:2, a.jsonl:3; tokens 6-11",
         f"    ⟦doc 1, continued⟧⟪f⟫ghi{EOS}⟦doc 2⟧⟪j⟫",
-        "  pass 0, row 2: documents 2, 3; tokens 12-15",
+        "  pass 0, row 2: a.jsonl:3, a.jsonl:4; tokens 12-15",
         f"    ⟦doc 2, continued⟧⟪{EOS}⟫⟦doc 3⟧⟪k⟫l{EOS}⟦2 padding⟧",
     ]
     assert lines[12].startswith("val: 4 documents")
