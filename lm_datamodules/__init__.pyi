@@ -25,6 +25,7 @@ from .evaluation.perplexity import evaluate_perplexity as evaluate_perplexity
 from .evaluation.result import PerplexityResult as PerplexityResult
 from .evaluation.result import PerplexityResults as PerplexityResults
 from .evaluation.slices import Slice as Slice
+from .filters import Decontaminate as Decontaminate
 from .filters import Exclude as Exclude
 from .loading.chunking import BestFit as BestFit
 from .loading.chunking import Packed as Packed

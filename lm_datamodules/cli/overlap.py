@@ -43,6 +43,6 @@ def _add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--slices", nargs="+", default=["val"], help='Names of slices, "val", "test", or files.'
     )
-    parser.add_argument("--n", type=int, default=13, help="The shortest run of tokens that counts.")
+    parser.add_argument("--n", type=int, default=13, help="The shortest run of words that counts.")
     parser.add_argument("--workers", type=int, default=1, help="Processes that scan.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")

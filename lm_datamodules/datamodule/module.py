@@ -427,7 +427,7 @@ class LMDataModule(Arguments, LightningDataModule):
 
         Args:
             slices: A slice's name, a `Slice`, "val", "test" or a file, or a list of them.
-            n: The shortest run of tokens that counts as a match.
+            n: The shortest run of words that counts as a match. A word is five letters or digits.
             executor: Runs the scan. Its workers must see the tokens at the same paths.
         """
         has_steps = len(self.train_dataset) >= self._ranks().size * self._options.batch_size

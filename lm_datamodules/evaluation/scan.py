@@ -13,16 +13,17 @@ from ..reporting import progress_bar
 from ..storage import ReadAhead
 from ..tokenization import Tokenizer
 from ..tokens import TokenStore
+from .letters import Alphabet, Spelled
+from .letters import Words as Words
 from .windows import Ints
 
-Words = NDArray[np.uint32]
 T = TypeVar("T")
 
 NOWHERE = 2**63 - 1
 # The places that are kept of one passage.
 MOST_PLACES = 1000
 # A block's hashes stay in the processor's cache. A request is larger, to be worth its latency.
-_BLOCK, _REQUEST, _REQUESTS_AT_ONCE = 2**16, 2**20, 8
+_BLOCK, _REQUEST, _REQUESTS_AT_ONCE = 2**15, 2**20, 8
 _SMALLEST_TASK, _LARGEST_TASK, _TASKS_AT_ONCE = 2**24, 2**28, 256
 _BASE, _MIX = 0x9E3779B1, np.uint32(0x85EBCA6B)
 
@@ -44,119 +45,150 @@ def hashes_of(tokens: Words, n: int) -> Words:
 
 
 class Grams:
-    """The distinct n-grams that begin at `starts`. `numbers` says which one each start has."""
+    """The distinct runs of letters among these. `numbers` says which one each start has."""
 
-    def __init__(self, tokens: Words, starts: Ints, n: int) -> None:
-        self.n, self._tokens = n, tokens
-        hashes = hashes_of(tokens, n)[starts]
+    def __init__(self, alphabet: Alphabet, letters: Words, starts: Ints, lengths: Ints) -> None:
+        self.alphabet, self._letters = alphabet, letters
+        self.sizes = np.flatnonzero(np.bincount(lengths)).tolist()
+        ends = hashes_of(letters, self.sizes[0])
+        hashes = self._keys(ends, starts, lengths)
         pending = order = np.argsort(hashes, kind="stable")
         leaders = np.empty_like(order)
-        # Each round settles one n-gram of every hash, however often it is repeated.
+        # Each round settles one run of every hash, however often it is repeated.
         while len(pending):
             is_head = np.append(True, np.diff(hashes[pending]) != 0)
             heads = pending[is_head][is_head.cumsum() - 1]
-            same = is_head.copy()
-            same[~is_head] = self._equal(tokens, starts[pending[~is_head]], starts[heads[~is_head]])
+            same, ours, theirs = is_head.copy(), heads[~is_head], pending[~is_head]
+            same[~is_head] = (lengths[ours] == lengths[theirs]) & self._equal(
+                letters, starts[theirs], starts[ours], lengths[ours]
+            )
             leaders[pending[same]] = heads[same]
             pending = pending[~same]
         distinct = order[leaders[order] == order]
         numbers = np.empty_like(order)
         numbers[distinct] = np.arange(len(distinct))
-        self.numbers = numbers[leaders]
-        self._hashes, self._starts = hashes[distinct], starts[distinct]
+        self.numbers, self._hashes = numbers[leaders], hashes[distinct]
+        self.starts, self.lengths = starts[distinct], lengths[distinct]
         bits = min(30, max(16, (8 * len(distinct)).bit_length()))
         self._shift = np.uint32(32 - bits)
-        self._sieves = np.zeros((2, 2**bits), bool)
-        self._sieves[0, self._hashes >> self._shift] = True
-        self._sieves[1, self._hashes * _MIX >> self._shift] = True
+        self._sieves = np.zeros((3, 2**bits), bool)
+        for sieve, values in enumerate([ends[starts], ends[starts] * _MIX, self._hashes]):
+            self._sieves[sieve, values >> self._shift] = True
 
     def __len__(self) -> int:
         return len(self._hashes)
 
-    def hits(self, block: Words) -> Iterator[tuple[Ints, Ints]]:
-        """Places in `block`, and the n-gram at each, compared token by token."""
-        hashes = hashes_of(block, self.n)
-        places = np.flatnonzero(self._sieves[0].take(hashes >> self._shift))
-        places = places[self._sieves[1].take(hashes[places] * _MIX >> self._shift)]
-        # Searching in order is kinder to the cache.
-        places = places[np.argsort(hashes[places])]
-        numbers = self._hashes.searchsorted(hashes[places])
-        while len(places):
-            alike = (numbers < len(self)) & (
-                self._hashes.take(numbers, mode="clip") == hashes[places]
-            )
-            places, numbers = places[alike], numbers[alike]
-            same = self._equal(block, places, self._starts[numbers])
-            yield places[same], numbers[same]
-            places, numbers = places[~same], numbers[~same] + 1
+    def hits(self, block: Words, stop: int) -> tuple[Ints, Ints]:
+        """Places in `block` before `stop`, and the run at each, compared letter by letter."""
+        found = [np.empty((2, 0), np.int64)]
+        ends = hashes_of(block, self.sizes[0]) if len(block) >= self.sizes[0] else block[:0]
+        likely = np.flatnonzero(self._sieves[0].take(ends[:stop] >> self._shift))
+        likely = likely[self._sieves[1].take(ends[likely] * _MIX >> self._shift)]
+        for size in self.sizes:
+            places = likely[: likely.searchsorted(len(block) - size, "right")]
+            keys = self._keys(ends, places, size)
+            order = np.flatnonzero(self._sieves[2].take(keys >> self._shift))
+            # Searching in order is kinder to the cache.
+            order = order[np.argsort(keys[order])]
+            places, keys = places[order], keys[order]
+            numbers = self._hashes.searchsorted(keys)
+            while len(places):
+                alike = (numbers < len(self)) & (self._hashes.take(numbers, mode="clip") == keys)
+                places, keys, numbers = places[alike], keys[alike], numbers[alike]
+                lengths = self.lengths[numbers]
+                same = (lengths == size) & self._equal(block, places, self.starts[numbers], lengths)
+                found.append(np.stack([places[same], numbers[same]]))
+                places, keys, numbers = places[~same], keys[~same], numbers[~same] + 1
+        places, numbers = np.concatenate(found, axis=1)
+        return places, numbers
 
-    def _equal(self, other: Words, theirs: Ints, ours: Ints) -> NDArray[np.bool_]:
+    def _keys(self, ends: Words, starts: Ints, lengths: Ints | int) -> Words:
+        """A run goes by the hashes of its two ends, so that one pass serves every length."""
+        return ends[starts] * np.uint32(_BASE + 1) + ends[starts + lengths - self.sizes[0]]
+
+    def _equal(self, other: Words, theirs: Ints, ours: Ints, lengths: Ints) -> NDArray[np.bool_]:
         same = np.ones(len(ours), bool)
-        for offset in range(self.n if len(ours) else 0):
-            same &= other[offset:].take(theirs) == self._tokens[offset:].take(ours)
+        for at in range(lengths.max(initial=0)):
+            left = other.take(theirs + at, mode="clip")
+            same &= (left == self._letters.take(ours + at, mode="clip")) | (lengths <= at)
         return same
 
 
 def find_grams(grams: Grams, store: TokenStore, executor: Executor | None) -> tuple[Ints, Ints]:
-    """The first and the last position of each n-gram, or `NOWHERE` and -1."""
+    """The first and the last position of each run, or `NOWHERE` and -1."""
     first, last = np.full(len(grams), NOWHERE), np.full(len(grams), -1)
     task = partial(_grams_in, grams, store)
-    for numbers, firsts, lasts in _in_tasks(task, range(len(store) if len(grams) else 0), executor):
+    for numbers, firsts, lasts in in_tasks(task, range(len(store)), executor):
         first[numbers], last[numbers] = np.minimum(first[numbers], firsts), lasts
     return first, last
 
 
 def find_passages(
-    passages: Sequence[Words], store: TokenStore, within: range, executor: Executor | None
-) -> list[list[int]]:
-    """Where each passage starts, up to `MOST_PLACES` times."""
-    found: list[list[int]] = [[] for _ in passages]
-    for more in _in_tasks(partial(_passages_in, passages, store), within, executor):
+    passages: Sequence[Words],
+    alphabet: Alphabet,
+    store: TokenStore,
+    within: range,
+    executor: Executor | None,
+) -> list[list[range]]:
+    """The tokens that spell each passage, up to `MOST_PLACES` times."""
+    found: list[list[range]] = [[] for _ in passages]
+    for more in in_tasks(partial(_passages_in, passages, alphabet, store), within, executor):
         found = [(old + new)[:MOST_PLACES] for old, new in zip(found, more, strict=True)]
     return found
 
 
 def _grams_in(grams: Grams, store: TokenStore, span: range) -> tuple[Ints, Ints, Ints]:
     first, last = np.full(len(grams), NOWHERE), np.full(len(grams), -1)
-    for start, block in _blocks(store, span, grams.n - 1):
-        for places, numbers in grams.hits(block) if len(block) >= grams.n else ():
-            np.minimum.at(first, numbers, places + start)
-            np.maximum.at(last, numbers, places + start)
+    for start, block, stop in blocks(grams.alphabet, store, span, grams.sizes[-1]):
+        places, numbers = grams.hits(block.letters, stop)
+        np.minimum.at(first, numbers, positions := block.tokens_at(places) + start)
+        np.maximum.at(last, numbers, positions)
     found = np.flatnonzero(last >= 0)
     return found, first[found], last[found]
 
 
-def _passages_in(passages: Sequence[Words], store: TokenStore, span: range) -> list[list[int]]:
-    found: list[list[int]] = [[] for _ in passages]
-    needles = [passage.tobytes() for passage in passages]
-    extra = max(map(len, passages)) - 1
-    size = _size_for(store, extra)
-    for start, block in _blocks(store, span, extra):
-        data, own = block.tobytes(), block.itemsize * min(size, span.stop - start)
-        for needle, places in zip(needles, found, strict=True):
-            at = -1
-            while len(places) < MOST_PLACES and 0 <= (at := data.find(needle, at + 1)) < own:
-                if at % block.itemsize == 0:
-                    places.append(start + at // block.itemsize)
+def _passages_in(
+    passages: Sequence[Words], alphabet: Alphabet, store: TokenStore, span: range
+) -> list[list[range]]:
+    found: list[list[range]] = [[] for _ in passages]
+    for start, block, stop in blocks(alphabet, store, span, max(map(len, passages))):
+        data, size = block.letters.tobytes(), block.letters.itemsize
+        for passage, places in zip(passages, found, strict=True):
+            at, needle = -1, passage.tobytes()
+            while (
+                len(places) < MOST_PLACES and 0 <= (at := data.find(needle, at + 1)) < size * stop
+            ):
+                if at % size == 0:
+                    places.append(block.span(at // size, at // size + len(passage), start))
     return found
 
 
-def _size_for(store: TokenStore, extra: int) -> int:
-    return max(_REQUEST if store.is_remote else _BLOCK, extra)
+def read_letters(alphabet: Alphabet, store: TokenStore, start: int, stop: int) -> Spelled:
+    ids = store.read(start, stop)
+    lengths = store.split_at_documents(start, len(ids)) if store.has_documents else []
+    return alphabet.spell(ids, np.cumsum(lengths[:-1], dtype=np.int64))
 
 
-def _blocks(store: TokenStore, span: range, extra: int) -> Iterator[tuple[int, Words]]:
-    """Each runs `extra` tokens into the next, so that nothing is lost at a boundary."""
-    size = _size_for(store, extra)
+def blocks(
+    alphabet: Alphabet, store: TokenStore, span: range, extra: int
+) -> Iterator[tuple[int, Spelled, int]]:
+    """Each one's position, its letters and how many are its own: `extra` more follow those."""
+    size = max(_REQUEST if store.is_remote else _BLOCK, extra)
 
-    def read(start: int) -> tuple[int, Words]:
-        return start, store.read(start, min(start + size, span.stop) + extra).astype(np.uint32)
+    def read(start: int) -> tuple[int, Spelled, int]:
+        stop, more = min(start + size, span.stop), 4 * extra
+        while True:
+            block = read_letters(alphabet, store, start, stop + more)
+            own = int(block.bounds[stop - start])
+            if len(block.letters) >= own + extra or stop + more >= len(store):
+                return start, block, own
+            more *= 8
 
     starts = span[::size]
     yield from ReadAhead(read, starts, _REQUESTS_AT_ONCE) if store.is_remote else map(read, starts)
 
 
-def _in_tasks(task: Callable[[range], T], span: range, executor: Executor | None) -> Iterator[T]:
+def in_tasks(task: Callable[[range], T], span: range, executor: Executor | None) -> Iterator[T]:
     """The results for consecutive parts of `span`, in order."""
     size = min(_LARGEST_TASK, max(_SMALLEST_TASK, len(span) // _TASKS_AT_ONCE))
     running: deque[Future[Any]] = deque()
@@ -190,11 +222,12 @@ def find_text(
     if len(ids) < len(text.encode()):
         needles += [tokenizer.encode(f" {text}"), _core(ids, tokenizer)]
     arrays = [np.array(needle, np.uint32) for needle in needles if needle]
-    places = find_passages(arrays, store, range(len(store)), None) if arrays else []
+    whole = range(len(store))
+    places = find_passages(arrays, Alphabet(None), store, whole, None) if arrays else []
     spans = set()
     for needle, starts in zip(arrays, places, strict=True):
         margin = _EDGE + 2 if len(needle) < len(ids) else 0
-        for start in starts:
+        for start, *_ in starts:
             low = max(0, start - margin)
             around = store.read(low, start + len(needle) + margin).tolist()
             first, stop = 0, len(around)

@@ -1,5 +1,6 @@
 """The filters that choose which training documents to keep."""
 
+from .decontaminate import Decontaminate
 from .exclude import Exclude
 
-__all__ = ["Exclude"]
+__all__ = ["Decontaminate", "Exclude"]

@@ -56,6 +56,15 @@ class Documents:
             self._kept[source] = np.ones(len(self.bounds(source)) - 1, bool)
         return self._kept[source]
 
+    def remaining(self, source: str) -> TokenStore:
+        """The tokens of those that are kept."""
+        whole, kept = self.stores[source], self.kept(source)
+        if kept.all():
+            return whole
+        runs = runs_of(self.bounds(source), kept)
+        name = digest_of([whole.fingerprint, xxhash.xxh3_64_intdigest(runs.data) >> 1])
+        return FilteredStore(whole, kept_runs(name, self.cache, runs.copy), name)
+
     @cached_property
     def numbers(self) -> dict[str, range]:
         """Those of each source's documents."""

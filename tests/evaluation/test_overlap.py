@@ -52,15 +52,15 @@ def rows_of(batch):
 
 
 def check_steps(data, steps, texts):
-    """Any 26 tokens leave 13 in one row of 32."""
-    passages = {str(number): text[2:28] for number, text in enumerate(texts)}
+    """Any 30 tokens leave 13 in one row of 32."""
+    passages = {str(number): text[:30] for number, text in enumerate(texts)}
     results = data.overlap([Slice(name, text=text) for name, text in passages.items()])
     named = 0
     for name, text in passages.items():
         assert isinstance(results[name], OverlapResult)
         (match,) = results[name].matches
         assert (results[name].fraction, match.text) == (1, text)
-        grams = [text[at : at + 13] for at in range(14)]
+        grams = [text[at : at + 13] for at in range(18)]
         holding = (step for step, rows in steps if any(g in row for g in grams for row in rows))
         if (first := next(holding, None)) is not None:
             assert match.step == first
@@ -141,7 +141,7 @@ def test_clean_and_repetitive_text():
 
 
 def test_the_warning_is_cached(monkeypatch):
-    text = Slice("mine", text=documents(1)[3][:20] + "0" * 20)
+    text = Slice("mine", text=[documents(1)[3][:30], "0" * 30])
     for _ in range(2):
         trainer = quiet_trainer(
             callbacks=[PerplexityCallback(text, 8, check_overlap=True)], fast_dev_run=True
@@ -152,7 +152,7 @@ def test_the_warning_is_cached(monkeypatch):
 
 
 def test_the_commands(capsys):
-    data, text = corpus(1), documents(1)[0][:25]
+    data, text = corpus(1), documents(1)[0][:30]
     step = next(at for at, rows in run_of(data) if any(text in row for row in rows)) // 2
     config = {"class_path": "TextFilesDM", "init_args": OPTIONS | {"path": "1.jsonl"}}
     Path("run.yaml").write_text(json.dumps({"data": config, "trainer": {"devices": 2}}))
@@ -160,6 +160,7 @@ def test_the_commands(capsys):
     main(["overlap", "--config", "run.yaml", "--slices", "test.txt", "--json"])
     (match,) = json.loads(capsys.readouterr().out)["results"]["test.txt"]["matches"]
     assert (match["step"], match["document"]) == (step, 0)
+    assert match["place"].endswith("1.jsonl:1")
     main(["inspect", "--config", "run.yaml", "--find", text])
     assert f"at steps {step}, " in capsys.readouterr().out
 
