@@ -1,5 +1,9 @@
-"""The speed and memory of `data.overlap`, on Zipf-distributed ids with planted passages."""
+"""The speed and memory of `data.overlap`, on Zipf-distributed ids with planted passages.
 
+Name a tokenizer, such as openai-community/gpt2, to match by letters and not by ids.
+"""
+
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -12,7 +16,7 @@ from lm_datamodules import TokenFilesDM
 SHARD, SOUGHT, VOCABULARY = 25_000_000, 300_000, 50_000
 
 
-def main() -> None:
+def main(tokenizer: str | None = None) -> None:
     rng = np.random.default_rng(0)
 
     def ids(count: int) -> np.ndarray:
@@ -27,7 +31,9 @@ def main() -> None:
             tokens[1000:1200] = sought[number * 1000 :][:200]
             np.save(path, tokens)
         for shards in (1, 4):
-            data = TokenFilesDM(paths[:shards], val_path=folder / "val.npy", cache_dir=folder / "c")
+            data = TokenFilesDM(
+                paths[:shards], tokenizer, val_path=folder / "val.npy", cache_dir=folder / "c"
+            )
             data.setup("fit")
             tracemalloc.start()
             data.overlap("val")
@@ -43,4 +49,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

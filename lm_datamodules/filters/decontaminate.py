@@ -94,7 +94,7 @@ def _search(grams: Grams, documents: Documents) -> tuple[Ints, Ints, Ints]:
 
 
 def _documents_in(grams: Grams, store: TokenStore, span: range) -> tuple[Ints, Ints, Ints]:
-    """For the documents that start in `span`: the passages held, by how many, and each first hit."""
+    """Of the documents that start in `span`: the passages held, by how many, and first hits."""
     start, stop = (at and store.document_at(at - 1)[1] for at in (span.start, span.stop))
     counts, latest = np.zeros(len(grams), np.int64), np.full(len(grams), -1)
     found, ended = [np.empty((3, 0), np.int64)], 0

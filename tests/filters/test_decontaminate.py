@@ -170,10 +170,11 @@ def test_of_conversations_the_answers_are_sought():
 def test_ids_at_a_url():
     Path("files").mkdir()
     for name, ids in {"a": np.arange(1, 501), "b": np.r_[210:223, 310:322, 600:626]}.items():
-        np.insert(ids, range(50, len(ids) + 1, 50), 0).astype(np.uint16).tofile(f"files/{name}.bin")
+        ids.astype(np.uint16).tofile(f"files/{name}.ds")
+        np.r_[50 : len(ids) : 50, len(ids)].astype("<u8").tofile(f"files/{name}.ds.index")
     with Proxy(Path("files").absolute()) as server:
-        train, val = (f"{server.url}/{name}.bin" for name in "ab")
-        options = {"dtype": "uint16", "seq_len": 8, "eos_id": 0}
+        train, val = (f"{server.url}/{name}.ds" for name in "ab")
+        options = {"dtype": "uint16", "seq_len": 8}
         data = TokenFilesDM(train, val_path=val, filters=[Decontaminate("val")], **options)
         (record,) = dropped(data)
     assert record["matched"].endswith(str([*range(210, 223)]))
