@@ -1,5 +1,6 @@
 """Scanning stored tokens for n-grams, for passages or for a text."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
@@ -23,7 +24,7 @@ NOWHERE = 2**63 - 1
 # The places that are kept of one passage.
 MOST_PLACES = 1000
 # A block's hashes stay in the processor's cache. A request is larger, to be worth its latency.
-_BLOCK, _REQUEST, _REQUESTS_AT_ONCE = 2**15, 2**20, 8
+_BLOCK, _REQUEST, _REQUESTS_AT_ONCE = 2**16, 2**20, 8
 _SMALLEST_TASK, _LARGEST_TASK, _TASKS_AT_ONCE = 2**24, 2**28, 256
 _BASE, _MIX = 0x9E3779B1, np.uint32(0x85EBCA6B)
 
@@ -50,8 +51,11 @@ class Grams:
     def __init__(self, alphabet: Alphabet, letters: Words, starts: Ints, lengths: Ints) -> None:
         self.alphabet, self._letters = alphabet, letters
         self.sizes = np.flatnonzero(np.bincount(lengths)).tolist()
-        ends = hashes_of(letters, self.sizes[0])
-        hashes = self._keys(ends, starts, lengths)
+        # Only every so many letters is looked up: a run holds a whole seed at one of those.
+        self._stride = min(8, -(-self.sizes[0] // 4))
+        self._seed = self.sizes[0] - self._stride + 1
+        seeds = hashes_of(letters, self._seed)
+        hashes = self._keys(seeds, starts, lengths)
         pending = order = np.argsort(hashes, kind="stable")
         leaders = np.empty_like(order)
         # Each round settles one run of every hash, however often it is repeated.
@@ -72,7 +76,8 @@ class Grams:
         bits = min(30, max(16, (8 * len(distinct)).bit_length()))
         self._shift = np.uint32(32 - bits)
         self._sieves = np.zeros((3, 2**bits), bool)
-        for sieve, values in enumerate([ends[starts], ends[starts] * _MIX, self._hashes]):
+        seeds = seeds[np.convolve(np.bincount(starts), np.ones(self._stride, int)).nonzero()]
+        for sieve, values in enumerate([seeds, seeds * _MIX, self._hashes]):
             self._sieves[sieve, values >> self._shift] = True
 
     def __len__(self) -> int:
@@ -81,12 +86,15 @@ class Grams:
     def hits(self, block: Words, stop: int) -> tuple[Ints, Ints]:
         """Places in `block` before `stop`, and the run at each, compared letter by letter."""
         found = [np.empty((2, 0), np.int64)]
-        ends = hashes_of(block, self.sizes[0]) if len(block) >= self.sizes[0] else block[:0]
-        likely = np.flatnonzero(self._sieves[0].take(ends[:stop] >> self._shift))
-        likely = likely[self._sieves[1].take(ends[likely] * _MIX >> self._shift)]
+        seeds = hashes_of(block, self._seed) if len(block) >= self._seed else block[:0]
+        step = self._stride
+        likely = np.flatnonzero(self._sieves[0].take(seeds[::step] >> self._shift)) * step
+        likely = likely[self._sieves[1].take(seeds[likely] * _MIX >> self._shift)]
+        likely = (likely[:, None] + np.arange(1 - step, 1)).ravel()
+        likely = likely[(likely >= 0) & (likely < stop)]
         for size in self.sizes:
             places = likely[: likely.searchsorted(len(block) - size, "right")]
-            keys = self._keys(ends, places, size)
+            keys = self._keys(seeds, places, size)
             order = np.flatnonzero(self._sieves[2].take(keys >> self._shift))
             # Searching in order is kinder to the cache.
             order = order[np.argsort(keys[order])]
@@ -102,15 +110,17 @@ class Grams:
         places, numbers = np.concatenate(found, axis=1)
         return places, numbers
 
-    def _keys(self, ends: Words, starts: Ints, lengths: Ints | int) -> Words:
+    def _keys(self, seeds: Words, starts: Ints, lengths: Ints | int) -> Words:
         """A run goes by the hashes of its two ends, so that one pass serves every length."""
-        return ends[starts] * np.uint32(_BASE + 1) + ends[starts + lengths - self.sizes[0]]
+        return seeds[starts] * np.uint32(_BASE + 1) + seeds[starts + lengths - self._seed]
 
     def _equal(self, other: Words, theirs: Ints, ours: Ints, lengths: Ints) -> NDArray[np.bool_]:
         same = np.ones(len(ours), bool)
         for at in range(lengths.max(initial=0)):
             left = other.take(theirs + at, mode="clip")
             same &= (left == self._letters.take(ours + at, mode="clip")) | (lengths <= at)
+            if not same.any():
+                break
         return same
 
 
@@ -222,7 +232,8 @@ def find_text(
     if len(ids) < len(text.encode()):
         needles += [tokenizer.encode(f" {text}"), _core(ids, tokenizer)]
     arrays = [np.array(needle, np.uint32) for needle in needles if needle]
-    whole = range(len(store))
+    whole, store = range(len(store)), copy.copy(store)
+    store.has_documents = False  # the text may run across them
     places = find_passages(arrays, Alphabet(None), store, whole, None) if arrays else []
     spans = set()
     for needle, starts in zip(arrays, places, strict=True):
