@@ -178,3 +178,31 @@ def test_ids_at_a_url():
         data = TokenFilesDM(train, val_path=val, filters=[Decontaminate("val")], **options)
         (record,) = dropped(data)
     assert record["matched"].endswith(str([*range(210, 223)]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_against_a_plain_search(monkeypatch, seed):
+    monkeypatch.setattr(scan, "_BLOCK", 101)
+    monkeypatch.setattr(scan, "_SMALLEST_TASK", 700)
+    rng = random.Random(seed)
+    pool = "".join(rng.choices("abé1", k=3000))
+    exam, texts = (
+        [pool[rng.randrange(2900) :][: rng.randint(25, 100)] for _ in range(60)] for _ in range(2)
+    )
+    passages = {t[at : at + 65] for t in exam if len(t) >= 30 for at in range(max(1, len(t) - 64))}
+    wanted = [at for at, text in enumerate(texts) if any(p in text for p in passages)]
+    texts = ["".join(c + rng.choice(["", "", " ", "…"]) for c in text.upper()) for text in texts]
+    assert lines(corpus(texts, Decontaminate(Slice("exam", text=exam)))) == wanted != []
+
+
+def test_copies_are_counted_however_they_are_set():
+    (passage,) = made_up(1, 1)
+    data = corpus([*made_up(2, 3), *(disguise(passage) for disguise in DISGUISES)])
+    (match,) = data.overlap(Slice("exam", text=passage))["exam"].matches
+    assert (match.text, match.occurrences) == (passage.rstrip(","), 4)
+
+
+def test_a_slice_is_saved_with_the_arguments():
+    exam = made_up(1, 3)
+    data = corpus([exam[0], *made_up(2, 3)], Decontaminate([Slice("exam", text=exam)]))
+    assert lines(TextFilesDM(**json.loads(json.dumps(data.hparams)))) == [0]
