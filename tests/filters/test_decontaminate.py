@@ -197,9 +197,12 @@ def test_against_a_plain_search(monkeypatch, seed):
 
 def test_copies_are_counted_however_they_are_set():
     (passage,) = made_up(1, 1)
-    data = corpus([*made_up(2, 3), *(disguise(passage) for disguise in DISGUISES)])
+    texts = [passage, *made_up(2, 3), *(disguise(passage) for disguise in DISGUISES)]
+    data = corpus(texts, Exclude("train.jsonl:1"))
     (match,) = data.overlap(Slice("exam", text=passage))["exam"].matches
     assert (match.text, match.occurrences) == (passage.rstrip(","), 4)
+    assert match.place.endswith(f"train.jsonl:{match.document + 1}")
+    assert match.document >= 4
 
 
 def test_a_slice_is_saved_with_the_arguments():
