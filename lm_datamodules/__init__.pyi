@@ -26,6 +26,7 @@ from .evaluation.result import PerplexityResult as PerplexityResult
 from .evaluation.result import PerplexityResults as PerplexityResults
 from .evaluation.slices import Slice as Slice
 from .filters import Decontaminate as Decontaminate
+from .filters import Deduplicate as Deduplicate
 from .filters import Exclude as Exclude
 from .loading.chunking import BestFit as BestFit
 from .loading.chunking import Packed as Packed

@@ -29,6 +29,7 @@ _SMALL_FOLDERS = {
     "listings": "file lists of Hub repositories, which offline runs need, and checks of files",
     "overlap": "figures of PerplexityCallback's check_overlap",
     "plans": "row plans of BestFit and PerDocument",
+    "signatures": "the MinHash signatures of Deduplicate",
 }
 # Locks, and files that another process may still be writing.
 _NOT_CONTENT = (".lock", ".tmp", ".partial")

@@ -15,6 +15,7 @@ from ..loading.batches import Request
 from ..reporting import counted, printable, progress_bar
 from ..tokens import TokenStore
 from ..tokens.store import TRAINED
+from .inspect_duplicates import describe_duplicates
 from .inspect_rows import LEGEND, RowPrinter
 from .inspect_steps import describe_plan, describe_step, describe_text
 from .run_config import read_run
@@ -40,6 +41,12 @@ def main(argv: list[str]) -> None:
     if args.dropped:
         mixture = data._mixture
         lines = map(json.dumps, mixture.filtering(mixture.stores("train"), None).dropped())
+    elif args.duplicates:
+        if (args.step, args.rank, args.find) != (None, None, None):
+            raise UserError(
+                "--duplicates is a report of its own. Leave --step, --rank and --find out."
+            )
+        lines = map(printable, describe_duplicates(data._mixture, args.rows))
     elif args.find is not None:
         if (args.step, args.rank) != (None, None):
             raise UserError("--find looks through all steps. Leave --step and --rank out.")
@@ -86,6 +93,11 @@ def _add_arguments(parser: ArgumentParser) -> None:
         "--dropped",
         action="store_true",
         help="Write each document that a filter drops, and what it matched, as JSON Lines.",
+    )
+    parser.add_argument(
+        "--duplicates",
+        action="store_true",
+        help="Show the share of duplicate documents, and the largest clusters (10, or --rows).",
     )
     parser.add_argument("--ids", action="store_true", help="Show token ids in place of text.")
 

@@ -50,7 +50,7 @@ def main(argv: list[str]) -> None:
 
 def _beside_the_stores(root: Path) -> list[Check]:
     checks = []
-    for plan in map(locate, sorted(root.glob("plans/*.bin"))):
+    for plan in map(locate, sorted([*root.glob("plans/*.bin"), *root.glob("signatures/*.bin")])):
         if plans.is_outdated(plan):
             print(printable(f"{plan}: has no checksum, so its next use works it out again"))
         else:

@@ -1,4 +1,4 @@
-"""An array that takes long to compute, kept in the cache's `plans` folder."""
+"""An array that takes long to compute, kept in the cache."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,8 +26,8 @@ Compute = Callable[[], NDArray[np.int64]]
 class CachedArray:
     """An int64 array, mapped from the cache. It pickles as its path."""
 
-    def __init__(self, key: object, cache: Path, compute: Compute) -> None:
-        file = locate(path := cache / "plans" / f"{digest_of(key)}.bin")
+    def __init__(self, key: object, cache: Path, compute: Compute, folder: str = "plans") -> None:
+        file = locate(path := cache / folder / f"{digest_of(key)}.bin")
         checks = [check_of(file)]
         if failing(checks, path, cache):
             with suppress(UserError, OSError), build_lock(path):

@@ -15,9 +15,9 @@ from test_token_files import (
     write_raw,
 )
 
-from lm_datamodules import TokenFilesDM
+from lm_datamodules import Deduplicate, Packed, TextFilesDM, TokenFilesDM
 
-from support import quiet_trainer
+from support import quiet_trainer, sentences, stream_of, write_jsonl
 from support.commands import run, write_config
 from support.proxy import Proxy
 from support.s3 import KEY, SECRET
@@ -77,3 +77,13 @@ def test_secrets_stay_out_of_checkpoints_configs_and_messages(s3, monkeypatch, c
     assert {".ckpt", ".yaml"} <= {file.suffix for file in written}
     assert not any(SECRET.encode() in file.read_bytes() for file in written)
     assert SECRET not in caplog.text + str(refusal.value)
+
+
+def test_an_export_is_deduplicated_at_its_url(s3):
+    a, b = (" ".join(sentences(40, seed)) for seed in range(2))
+    rows = {"seq_len": 512, "chunking": Packed(keep_tail=True)}
+    options = {"tokenizer": "byte", "split": (1, 0), **rows}
+    TextFilesDM(write_jsonl(Path("all.jsonl"), [a, a, f"{a}!", b]), **options).export(s3.url)
+    filtered = TokenFilesDM(s3.url, filters=[Deduplicate()], **rows)
+    by_hand = TextFilesDM(write_jsonl(Path("kept.jsonl"), [a, b]), **options)
+    assert stream_of(filtered) == stream_of(by_hand)
