@@ -41,6 +41,7 @@ nav:
   - tutorial.md
   - How to:
       - own-data.md
+      - filters.md
       - stages.md
       - buckets.md
       - chat.md

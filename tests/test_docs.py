@@ -19,7 +19,15 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 OFFLINE = [
     ROOT / f"docs/{name}.md"
-    for name in ("tutorial", "own-data", "stages", "buckets", "loops", "transformers-trainer")
+    for name in (
+        "tutorial",
+        "own-data",
+        "filters",
+        "stages",
+        "buckets",
+        "loops",
+        "transformers-trainer",
+    )
 ]
 
 

@@ -125,7 +125,7 @@ class MixtureDM(LMDataModule):
             raise UserError(f'Source "{name}" {problem}.')
         for option in filter(source._given.get, _RUN_ONLY):
             raise UserError(f'Source "{name}" has {option}. Give that to the MixtureDM instead.')
-        if source._options.on_data_change != "error":
+        if source._options.on_data_change not in ("error", self._given["on_data_change"]):
             raise UserError(f'Source "{name}" has on_data_change. Give that to the MixtureDM.')
         shared = {n: v for n, v in self._given.items() if v is not None and n not in _NOT_SHARED}
         for option, value in shared.items():

@@ -168,7 +168,7 @@ class Filtering:
         return [(name, *pair) for name, pair in zip(names, counts, strict=True)]
 
     def _summary(self, source: str) -> Ints:
-        """A hash of what is kept, then each filter's documents and tokens: all that a start reads."""
+        """All that a start reads: a hash of what is kept, and each filter's counts."""
 
         def compute() -> Ints:
             self._apply()

@@ -86,7 +86,9 @@ def test_locate_gives_the_documents_of_a_row():
         write("spk", texts), other, [Exclude("spk/a.jsonl:2-19")], seq_len=99, with_origin=True
     )
     for batch in batches_of(data, 12):
-        for ids, source, row in zip(*map(batch.get, ["input_ids", "source_index", "row_index"])):
+        for ids, source, row in zip(
+            *map(batch.get, ["input_ids", "source_index", "row_index"]), strict=True
+        ):
             pieces = [
                 piece for piece in bytes(min(id_, 255) for id_ in ids).split(b"\xff") if piece
             ]
