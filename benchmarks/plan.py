@@ -88,7 +88,9 @@ class Plan:
         for variant in ("isolation", "BestFit", "a mixture", "1,000 shards"):
             ours = replace(job, variant=variant)
             yield Row(f"Loading with {variant}", TOKEN_RATE, ours, litdata)
+        yield Row("Loading with a filter", TOKEN_RATE, replace(job, variant="a filter"), [job])
         mixture = replace(job, variant="a mixture")
+        yield Row("Loading with a mixture", TOKEN_RATE, mixture, [job])
         yield Row(
             "Loading with a mixture", TOKEN_RATE, mixture, [replace(job, contender=BARE_GATHER)]
         )

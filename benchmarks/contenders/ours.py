@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from lm_datamodules import BestFit, MixtureDM, Packed, TextFilesDM, TokenFilesDM
+from lm_datamodules import BestFit, Exclude, MixtureDM, Packed, TextFilesDM, TokenFilesDM
 
 from ..job import Job
 
@@ -49,6 +49,10 @@ def datamodule(job: Job, tokenizer: Any) -> Any:
     if job.variant == "a mixture":
         sources = {f"s{n}": _text([file], job, tokenizer) for n, file in enumerate(job.files)}
         return MixtureDM(sources, [1 / (n + 1) for n in range(len(sources))])
+    if job.variant == "a filter":
+        # Every fourth document of each file.
+        lines = range(1, job.corpus.documents // len(job.files), 4)
+        return _text(job.files, job, tokenizer, filters=[Exclude([f"*:{n}" for n in lines])])
     if job.variant == "transform":
         return _text(job.files, job, tokenizer, transform=lambda record: record["text"])
     if job.variant == "1,000 shards":

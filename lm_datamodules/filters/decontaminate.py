@@ -13,6 +13,7 @@ from ..evaluation.scan import Grams, blocks, in_tasks
 from ..evaluation.slices import Slice
 from ..evaluation.sought import WORDS, Passages, Sought, slices_in, texts_of
 from ..loading.filtering import Documents, Filter
+from ..loading.ranks import tell
 from ..tokens.filtered import FilteredStore
 from ..tokens.store import Ints, TokenStore
 
@@ -50,6 +51,10 @@ class Decontaminate(Filter):
         is_common = counts > min(max(100, total // 10_000), max(10, total // 2))
         if not is_common.any():
             return numbers, matches
+        tell(
+            f"Decontaminate takes text in up to {counts.max():,} documents for boilerplate, "
+            "and keeps them. If those are copies, put Deduplicate() first."
+        )
         # The end of a licence and the next few letters are rare together, but are no passage.
         own = np.append(0, (~sought.covered(is_common)).cumsum())
         chosen = own[sought.starts + sought.lengths] - own[sought.starts] >= sought.shortest

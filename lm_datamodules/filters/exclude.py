@@ -56,23 +56,37 @@ class Exclude(Filter):
             )
         entries_for = cache(lambda file: [e for p in by_file if _ends(file, p) for e in by_file[p]])
         numbers, entries = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        named: dict[int, str] = {}
         for source, store in documents.stores.items():
             starts = documents.bounds(source)[:-1]
             for at in range(0, len(starts), _AT_ONCE):
                 files, which, lines = store.origins_at(starts[at : at + _AT_ONCE])
                 for index, file in enumerate(files):
-                    own = np.flatnonzero(which == index) if file and entries_for(file) else ()
-                    for entry, first, last in entries_for(file) if len(own) else ():
+                    if not (file and entries_for(file)):
+                        continue
+                    own = np.flatnonzero(which == index)
+                    for entry, first, last in entries_for(file):
                         found = own[(first <= lines[own]) & (lines[own] <= last)]
+                        if first and len(found) and named.setdefault(entry, file) != file:
+                            self._refuse_two_files(entry, named[entry], file)
                         numbers.append(found + at + documents.numbers[source].start)
                         entries.append(np.full(len(found), entry))
         matched = np.concatenate(entries)
         for entry in np.setdiff1d(range(len(self.places)), matched)[:1]:
             raise UserError(
                 f'Exclude has "{self.places[entry]}", where no training document came from (the '
-                f"first is at {documents.place(0)}). Check it, and that it is not held out."
+                f"first is at {documents.place(0)}). It may be held out, or past a limit. For all "
+                'the files in a folder, write "folder/*".'
             )
         return np.concatenate(numbers), matched
+
+    def _refuse_two_files(self, entry: int, *files: str) -> None:
+        """A line of one file was meant, unless the place is a pattern."""
+        if not set(self.places[entry]) & set("*?["):
+            raise UserError(
+                f'Exclude has "{self.places[entry]}", which fits both {" and ".join(files)}. Give '
+                "more of the path, or give the filter to one source of a mixture."
+            )
 
     def explain(self, documents: Documents, matches: Ints) -> Iterator[str]:
         return (self.places[entry] for entry in matches)
@@ -82,4 +96,8 @@ def _ends(file: str, pattern: str) -> bool:
     """Whether the path ends in the pattern, name by name."""
     names, wanted = (re.split(r"[/\\]+", path) for path in (file, pattern.removeprefix("./")))
     pairs = zip(reversed(names), reversed(wanted), strict=False)
-    return len(names) >= len(wanted) and all(a == b or fnmatchcase(a, b) for a, b in pairs)
+    # An export records only the end of each path.
+    is_shortened = not (os.path.isabs(file) or "://" in file) and os.path.isabs(pattern)
+    return (is_shortened or len(names) >= len(wanted)) and all(
+        a == b or fnmatchcase(a, b) for a, b in pairs
+    )

@@ -77,10 +77,11 @@ class Documents:
             (name, number - own.start) for name, own in self.numbers.items() if number in own
         )
 
-    def place(self, number: int) -> str:
-        """Where a document came from, such as "spk/b.jsonl:38"."""
+    def place(self, number: int, with_source: bool = True) -> str:
+        """Where a document came from, such as "spk/b.jsonl:38", and in a mixture its source."""
         source, own = self.source_of(number)
-        return self.stores[source].place_at(int(self.bounds(source)[own]))
+        place = self.stores[source].place_at(int(self.bounds(source)[own]))
+        return f"{place} ({source})" if source and with_source else place
 
 
 class Filter(ABC):
@@ -159,7 +160,7 @@ class Filtering:
                 source, own = seen.source_of(number)
                 tokens = int(np.diff(seen.bounds(source)[own : own + 2])[0])
                 place = {"source": source} if source else {}
-                place |= {"place": seen.place(number)}
+                place |= {"place": seen.place(number, with_source=False)}
                 yield {**place, "tokens": tokens, "filter": type(one).__name__, "matched": match}
 
     def _counts(self, source: str) -> list[tuple[str, int, int]]:

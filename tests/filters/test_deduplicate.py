@@ -153,7 +153,7 @@ def test_the_first_source_keeps_a_shared_document_whatever_marks_its_ends():
         "books": corpus([c, edited(b), "Hi", "Ho"], "books", add_eos=False),
     }
     found = dropped(MixtureDM(sources, filters=[Deduplicate()]))
-    assert found == {"books.jsonl:2": "web.jsonl:2", "books.jsonl:3": "web.jsonl:3"}
+    assert found == {"books.jsonl:2": "web.jsonl:2 (web)", "books.jsonl:3": "web.jsonl:3 (web)"}
 
 
 def test_the_result_is_the_same_however_the_work_is_divided(tmp_path, monkeypatch):
@@ -253,8 +253,9 @@ def test_the_report(capsys):
     assert [line.split(", with")[0] for line in lines[1:6]] == [
         f"{head}: {shares}" for head in [*heads, "val, source web, in training"]
     ]
-    assert [[Path(word).name for word in line.split()] for line in lines[7:]] == [
-        ["4", "documents:", "web.jsonl:1,", "web.jsonl:3,", "web.jsonl:4,", "books.jsonl:3"],
-        ["2", "documents:", "web.jsonl:2,", "books.jsonl:2"],
+    assert [line.strip() for line in lines[7:]] == [
+        "4 documents: web.jsonl:1 (web), web.jsonl:3 (web), web.jsonl:4 (web), "
+        "books.jsonl:3 (books)",
+        "2 documents: web.jsonl:2 (web), books.jsonl:2 (books)",
     ]
     assert "Leave --step" in refusal(capsys, "inspect", config, "--duplicates", "--step=1")

@@ -156,3 +156,13 @@ def test_inspect_names_places_and_lists_what_was_dropped(capsys):
     ]
     assert "  spk/b.jsonl:18, token" in inspect("--find", texts[37])
     assert "row 0: spk/a.jsonl:4" in inspect("--step", "0", "--data.shuffle=false")
+
+
+def test_a_line_that_two_files_have_is_refused_and_a_whole_path_fits_an_export():
+    sources = {year: TextFilesDM(write(f"{year}/spk", sentences(40))) for year in ("2023", "2024")}
+    with pytest.raises(ValueError, match="fits both .*2023/spk/a.jsonl and .*2024/spk/a.jsonl"):
+        MixtureDM(sources, filters=[Exclude("spk/a.jsonl:5")], **OPTIONS).setup()
+    (data := TextFilesDM("2023/spk", **OPTIONS)).export("export")
+    _, file, line = data.locate(0)[0]
+    filtered = TokenFilesDM("export", filters=[Exclude(f"{file}:{line}")])
+    assert "Exclude dropped 1 document" in filtered.train_dataset.summary()
