@@ -84,7 +84,7 @@ def describe_step(
         yield from notes + limits_before(run, step, epoch, "this step")
     yield LEGEND
     for rank in range(ranks) if only_rank is None else [only_rank]:
-        for number, request in enumerate(next(segment.shard(plan.order, steps, rank))):
+        for number, request in enumerate(next(segment.shard(plan.indices, steps, rank))):
             yield f"\nrank {rank}, micro-batch {number}"
             yield from printer.lines(plan.dataset, request, rows)
 

@@ -77,7 +77,7 @@ class MixtureDM(LMDataModule):
 
     def _check_weights(self, weights: Any, whose: str) -> None:
         try:
-            checked_weights(weights, [*self._merged])
+            checked_weights(weights, [*self._merged], is_past=True)
         except UserError as error:
             raise UserError(f"In {whose.lower()}, {error}") from None
 
@@ -105,7 +105,9 @@ class MixtureDM(LMDataModule):
 
     def _make_mixture(self) -> Mixture:
         named = _named(self.sources).items()
-        sources = {name: source._as_source(self._merged[name], self) for name, source in named}
+        sources = {
+            name: source._as_source(self._merged[name], self, name) for name, source in named
+        }
         weights = checked_weights(serialize(self.weights), [*sources])
         return Mixture(sources, self._options, self._log, weights, int(self.epoch_rows or 0))
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from ..errors import UserError
 from ..lightning_internals import patient_barrier
-from ..loading.order import differences
+from ..loading.source_order import differences
 
 Descriptions = dict[str, dict[str, Any]]
 

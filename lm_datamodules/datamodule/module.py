@@ -168,6 +168,8 @@ class LMDataModule(Arguments, LightningDataModule):
         self._models_tokenizer: str | None = None
         # See `DataState.tokens_of_edition_1`.
         self._tokens_of_edition_1: frozenset[str] = frozenset()
+        # See `DataState.files`.
+        self._saved_files: dict[str, list[Any]] = {}
         self._take_keywords(given)
 
     @property
@@ -444,13 +446,13 @@ class LMDataModule(Arguments, LightningDataModule):
         checkpoint = internals.checkpoint_being_loaded(self.trainer)
         if checkpoint is None:
             self._progress.load(state)
-            self._follow_edition(state)
+            self._follow_state(state)
         elif state and self.trainer and self._running == "fit" and self._progress.fit:
-            if self._follow_edition(state):  # the checkpoint could not be read beforehand
+            if self._follow_state(state):  # the checkpoint could not be read beforehand
                 self.teardown("fit")
                 self.setup("fit")
                 internals.forget_loaders(self.trainer)
-            self._progress.fit.restore(state)
+            self._progress.restore_fit(state)
             self._progress.fit.realign(checkpoint, self._ranks().size, self._options.batch_size)
 
     def __str__(self) -> str:
@@ -477,15 +479,17 @@ class LMDataModule(Arguments, LightningDataModule):
         raise UserError(f"{whose} has weights, which only a MixtureDM can use.")
 
     def _make_mixture(self) -> Mixture:
-        return Mixture({"": self._as_source(self._options, self)}, self._options, self._log)
+        return Mixture({"": self._as_source(self._options, self, "")}, self._options, self._log)
 
-    def _as_source(self, options: Options, owner: "LMDataModule") -> DataSource:
+    def _as_source(self, options: Options, owner: "LMDataModule", name: str) -> DataSource:
         """`owner` is the DataModule that the Trainer has: this one, or a mixture of it."""
 
         def source(edition: int, tokenizer: Any) -> DataSource:
             usual = self._usual_tokenizer and (tokenizer or self._usual_tokenizer)
             own = replace(options, tokenizer=options.tokenizer or usual, edition=edition)
-            return DataSource(self.make_corpus, own, owner._tokenizers, self._log)
+            made = DataSource(self.make_corpus, own, owner._tokenizers, self._log)
+            made.corpus.saved_files = owner._saved_files.get(name, [])
+            return made
 
         if owner._tokens_of_edition_1:
             # Only the very tokens of the saved run keep the old defaults.
@@ -514,16 +518,16 @@ class LMDataModule(Arguments, LightningDataModule):
         if path is not None:
             with suppress(UserError):
                 checkpoint = read_checkpoint(Path(path).expanduser())
-                self._follow_edition(state := state_in(checkpoint))
+                self._follow_state(state := state_in(checkpoint))
                 self._progress.coming = (state, checkpoint.get("global_step", 0)) if state else None
-        elif not (self._progress.saved or (self.trainer and self.trainer.global_step)):
-            self._follow_edition(None)
+        else:
+            self._follow_state(self._progress.earlier(self.trainer))
 
-    def _follow_edition(self, state: DataState | None) -> bool:
+    def _follow_state(self, state: DataState | None) -> bool:
         """Whether the data must be opened again, to be read as that of `state` was."""
-        tokens = state.tokens_of_edition_1 if state else frozenset()
-        if has_changed := tokens != self._tokens_of_edition_1:
-            self._tokens_of_edition_1, self._made_mixture = tokens, None
+        past = (state.tokens_of_edition_1, state.files) if state else (frozenset(), {})
+        if has_changed := past != (self._tokens_of_edition_1, self._saved_files):
+            (self._tokens_of_edition_1, self._saved_files), self._made_mixture = past, None
         return has_changed
 
     def _check_vocabulary(self, module: LightningModule, is_whole: bool = True) -> None:

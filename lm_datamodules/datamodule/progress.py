@@ -59,7 +59,7 @@ class Progress:
 
     def start_fit(self, plan: Plan, trainer: Trainer) -> Fit:
         """It goes on from a state loaded by hand, or from an earlier fit of the same Trainer."""
-        earlier = self._earlier(self.fit if self.fit and self.fit.trainer is trainer else None)
+        earlier = self.earlier(trainer)
         if fetches_for_itself := internals.fetches_for_itself(trainer):
             internals.zero_gradients_by_call(trainer)
         unstaged = FetchingFit if fetches_for_itself else EpochFit
@@ -70,9 +70,17 @@ class Progress:
             fit.expect(*self.coming)
         self.fit, self.loop, self.saved, self.coming = fit, None, None, None
         self._before_fit = earlier
-        if plan.options.stages or plan.is_weighted:
-            internals.add_callback(trainer, TokenWeighting)
+        self._weigh_tokens(fit)
         return fit
+
+    def restore_fit(self, state: DataState) -> None:
+        assert self.fit is not None
+        self.fit.restore(state)
+        self._weigh_tokens(self.fit)
+
+    def earlier(self, trainer: Trainer | None) -> DataState | None:
+        """What a fit of this Trainer goes on from, if it is given no checkpoint."""
+        return self._earlier(self.fit if self.fit and self.fit.trainer is trainer else None)
 
     def follow(
         self, plan: Callable[[], Plan], batches_of: BatchesOf, peek: bool, fetch_ahead: bool
@@ -81,6 +89,10 @@ class Progress:
         if peek:
             return _counted(self.going_on(plan()), batches_of, fetch_ahead)
         return self._lead(self._loops.join(), plan, batches_of, fetch_ahead)
+
+    def _weigh_tokens(self, fit: Fit) -> None:
+        if (plan := fit.plan).options.stages or plan.is_weighted:
+            internals.add_callback(fit.trainer, TokenWeighting)
 
     def _unspent(self) -> DataState | None:
         """What a fit began from, if it has taken no step that counts, as after a tuner's trials."""

@@ -1,7 +1,7 @@
 """A split as a map-style dataset: the rows of all its sources."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from ..errors import UserError, check_choice
 from ..reporting import counted
 from ..tokens.store import Stored
 from .batches import FORMATS, Batch, Ints, Request, TokenRows, cut_rows, rows_of
-from .order import ROW_BITS, Order
+from .order import Order
+from .source_order import ROW_BITS, Version
 from .source_rows import SourceRows
 
 
@@ -44,12 +45,16 @@ class RowDataset(Dataset[Batch]):
     follows_order = False
     # Whether these are training rows, which differ from epoch to epoch, and are taken in stages.
     is_training = has_stages = False
+    # Makes a part: see `part`.
+    make_part: Callable[[str, Version, Version, bool], SourceRows]
 
     def __init__(self, by_source: dict[str, SourceRows], with_origin: bool = False) -> None:
         self.by_source, self.with_origin = by_source, with_origin
         # What the summary adds for each source.
         self.notes: dict[str, str] = {}
-        self._parts = parts = list(by_source.values())
+        # The sources' rows, and then any that an edit has left the rest of a pass with.
+        self.parts = parts = list(by_source.values())
+        self._numbers: dict[object, int] = {}
         self._bounds = np.cumsum([0, *map(len, parts)])
         self._epoch, self._is_epoch_new = 0, False
         self.layout, self.batch_format = parts[0].layout, parts[0].batch_format
@@ -114,20 +119,40 @@ class RowDataset(Dataset[Batch]):
         rows, epoch = np.array(indexes, np.int64), self._epoch if self.is_training else 0
         if self.order and self.follows_order:
             rising = np.argsort(rows)
-            rows[rising] = self.order.indices(rows[rising] + epoch * len(self))
+            rows[rising] = self.order.indices(rows[rising] + epoch * len(self), 0, self)
             return rows
         numbers = self._bounds.searchsorted(rows, "right") - 1
         own = rows - self._bounds[numbers] + epoch * np.diff(self._bounds)[numbers]
         return np.asarray(own + (numbers << ROW_BITS))
 
+    def part(self, source: str, now: Version, version: Version, is_added: bool) -> SourceRows:
+        """The rows of a version, or of the files that it added, with the targets that `now` keeps."""
+        return self.parts[self.part_number(source, now, version, is_added)]
+
+    def part_number(self, source: str, now: Version, version: Version, is_added: bool) -> int:
+        rows = self.by_source[source]
+        if not is_added and now.tokens == version.tokens == rows.store.fingerprint:
+            return rows.number
+        if (key := (source, now.tokens, version.tokens, is_added)) not in self._numbers:
+            part = self.make_part(source, now, version, is_added)
+            part.first_index = sum(len(one) for one in self.parts if one.number == rows.number)
+            self._numbers[key] = len(self.parts)
+            self.parts.append(part)
+            self.pads, self.is_plain = self.pads or part.pads, self.is_plain and part.is_plain
+        return self._numbers[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker only reads, and `make_part` holds all of the DataModule's arguments.
+        return {name: value for name, value in vars(self).items() if name != "make_part"}
+
     def divided(self, indices: Ints) -> Iterator[tuple[Any, SourceRows, Ints]]:
         """For each source among `indices`: which they are, its rows, and its own indices."""
-        if len(self._parts) == 1:
-            yield slice(None), self._parts[0], indices
+        if len(self.parts) == 1:
+            yield slice(None), self.parts[0], indices
             return
         numbers, own = indices >> ROW_BITS, indices & (2**ROW_BITS - 1)
         for number in set(numbers.tolist()):
-            yield (which := np.flatnonzero(numbers == number)), self._parts[number], own[which]
+            yield (which := np.flatnonzero(numbers == number)), self.parts[number], own[which]
 
     def rows_at(self, request: Request, tokens: Ints | None = None) -> TokenRows:
         """What a sampler asks for. The `tokens` may have been read already."""
@@ -155,7 +180,7 @@ class RowDataset(Dataset[Batch]):
 
     def read(self, indices: Ints, is_blank: bool = False) -> TokenRows:
         blocks = [(which, rows.read(own, is_blank)) for which, rows, own in self.divided(indices)]
-        if len(self._parts) == 1:
+        if len(self.parts) == 1:
             return blocks[0][1]
         shape = len(indices), max(block.tokens.shape[1] for _, block in blocks)
         is_ragged = any(block.tokens.shape[1] < shape[1] for _, block in blocks)
@@ -182,7 +207,7 @@ class RowDataset(Dataset[Batch]):
             return None
         parts = []
         for which, rows, own in self.divided(indices):
-            if (part := rows.stored(own)) is None or len(self._parts) == 1:
+            if (part := rows.stored(own)) is None or len(self.parts) == 1:
                 return part
             parts.append(part._replace(spans=which[part.spans]))
         pieces, spans, dtypes, sizes = zip(*parts, strict=True)
@@ -251,5 +276,5 @@ class RowDataset(Dataset[Batch]):
         """The number of each row's source, and its index in that source."""
         sources, indexes = np.empty_like(indices), np.empty_like(indices)
         for which, rows, own in self.divided(indices):
-            sources[which], indexes[which] = rows.number, own % len(rows)
+            sources[which], indexes[which] = rows.number, rows.first_index + own % len(rows)
         return sources, indexes

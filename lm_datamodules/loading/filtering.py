@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -136,9 +137,14 @@ class Filtering:
                 f"filters= leaves nothing of {whole.label}: {'; '.join(self.notes(source))}. "
                 "Loosen them, or take that source out."
             )
-        name = digest_of([whole.fingerprint, int(self._summary(source)[0])])
-        return FilteredStore(
-            whole, kept_runs(name, self._documents.cache, partial(self.runs, source)), name
+        runs = _kept_runs(
+            name := self.name(source), self._documents.cache, partial(self.runs, source)
+        )
+        return FilteredStore(whole, runs, name)
+
+    def name(self, source: str) -> str:
+        return digest_of(
+            [self._documents.stores[source].fingerprint, int(self._summary(source)[0])]
         )
 
     def runs(self, source: str) -> Ints:
@@ -204,8 +210,32 @@ class Filtering:
             self._applied += 1
 
 
-def kept_runs(name: str, cache: Path, compute: Callable[[], Ints]) -> CachedArray:
-    """The list of a filtered store, which goes by its content and not by the filters."""
+def earlier_store(
+    whole: TokenStore,
+    fingerprint: str,
+    cache: Path,
+    filter_again: Callable[[], Filtering],
+    source: str,
+) -> TokenStore:
+    """What a run's filters once kept of `whole`: from the cache, or else by running them again."""
+    name = fingerprint.partition(":")[0]
+
+    def compute() -> Ints:
+        with suppress(UserError):
+            if (filtering := filter_again()).name(source) == name:
+                return filtering.runs(source)
+        raise UserError(
+            f"The run's earlier filters no longer give what they kept of {whole.label}, and the "
+            "cache does not hold that. Use the run's cache, or resume once with the checkpoint's "
+            "own filters and their files."
+        )
+
+    is_whole = fingerprint == whole.fingerprint
+    return whole if is_whole else FilteredStore(whole, _kept_runs(name, cache, compute), name)
+
+
+def _kept_runs(name: str, cache: Path, compute: Callable[[], Ints]) -> CachedArray:
+    """It goes by its content, and not by the filters."""
     return CachedArray(["kept", name], cache, compute)
 
 

@@ -1,11 +1,13 @@
 """From a span of a source's tokens to the steps whose batches hold it."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from ..tokens.filtered import FilteredStore
 from .batches import Ints
 from .chunking import Packed, PerDocument, Sliding
 from .plan import Plan
@@ -41,28 +43,42 @@ class Steps:
         return list(islice(self._sightings(source, np.array(starts), length, n), most))
 
     def _sightings(self, source: str, starts: Ints, length: int, n: int) -> Iterator[Sighting]:
-        order, dataset = self._plan.order, self._plan.dataset.by_source[source]
-        if not (self._segments and len(dataset)):
+        plan, own = self._plan, self._plan.order.sources[source]
+        if not (self._segments and own.pass_rows):
             return
         origin = min(one.cursor(one.step).position for one, _ in self._segments)
-        first = order.turns(max(0, origin - 1))[source] // len(dataset)
-        is_fixed = not getattr(dataset.chunking, "random_offset", False)
+        first = int(own.passes(plan.order.turns(max(0, origin - 1))[source]))
+        current = plan.dataset.by_source[source]
+        originals = FilteredStore.of(current.store).original(starts)
+
+        @cache
+        def pieces(at: int, is_added: bool, pass_: int) -> Ints:
+            part = plan.dataset.part(source, own.versions[at], own.versions[at], is_added)
+            store = FilteredStore.of(part.store)
+            there = store.kept_before(originals)
+            held = np.flatnonzero((store.kept_in(originals, 1) > 0) & (there >= 0))
+            found = _pieces(part, pass_, there[held], length, n)
+            found[4] = held[found[4]]
+            return found
+
         for pass_ in range(first, first + _MOST_PASSES):
-            if pass_ == first or not is_fixed:
-                rows, offsets, begins, sizes, places = _pieces(dataset, pass_, starts, length, n)
-            turns = order.sources[source].turns_of(pass_, rows)
-            for at in np.lexsort((offsets, turns)).tolist():
-                if (position := order.position_of(source, int(turns[at]))) is None:
+            found = []
+            for at, is_added in own.parts_of(pass_):
+                rows, *rest = pieces(
+                    at, is_added, pass_ * getattr(current.chunking, "random_offset", 0)
+                )
+                found.append([own.turns_of(pass_, rows, at, is_added), *rest])
+            for turn, offset, begin, size, place in sorted(np.hstack(found).T.tolist()):
+                if (position := plan.order.position_of(source, turn)) is None:
                     continue
-                tokens = range(offsets[at], offsets[at] + sizes[at])
+                tokens = range(offset, offset + size)
                 parts = [
                     p for s, steps in self._segments for p in s.steps_with(steps, position, tokens)
                 ]
                 enough = min(n, max((stop - start for _, start, stop in parts), default=0))
                 for step, start, stop in parts:
                     if stop - start >= enough:
-                        begin, place = int(begins[at]), int(starts[places[at]])
-                        yield Sighting(step, begin + start, begin + stop, place)
+                        yield Sighting(step, begin + start, begin + stop, int(starts[place]))
 
 
 def _pieces(dataset: SourceRows, pass_: int, starts: Ints, length: int, n: int) -> Ints:

@@ -6,19 +6,24 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from ..errors import UserError
 from ..split_names import SPLITS
 from ..tokenization import Tokenizer
 from ..tokens import TokenStore
 from ..tokens.corpus import Corpus
+from ..tokens.filtered import FilteredStore
 from ..tokens.tokenized import TokenizedCorpus
 from .chunking import Layout
 from .dataset import RowDataset
-from .filtering import Documents, Filtering
+from .filtering import Documents, Filter, Filtering, earlier_store
 from .options import Options
-from .order import Order, SourceOrder, checked_weights, normalized, row_shares
+from .order import Order, checked_weights, normalized
 from .plan import Plan
 from .ranks import OnceLogger
+from .serialization import deserialize, serialize
+from .source_order import SourceOrder, Version
 from .source_rows import SourceRows
 from .stages import filled_in
 
@@ -52,9 +57,18 @@ class DataSource:
         )
 
     def store(self, split: str, executor: Executor | None = None) -> TokenStore:
-        return self.corpus.store(_existing(split, self.splits, self.log), executor)
+        if _existing(split, self.splits, self.log) == "train":
+            return TokenStore.joined(self.corpus.train_stores(executor))
+        return self.corpus.store(stand_in(split, self.splits), executor)
 
-    def rows(self, store: TokenStore, split: str, seed: int, number: int) -> SourceRows:
+    def rows(
+        self,
+        store: TokenStore,
+        split: str,
+        seed: int,
+        number: int,
+        masked: TokenStore | None = None,
+    ) -> SourceRows:
         options, is_train = self.options, split == "train"
         is_chat = self.corpus.corpus._is_chat
         return SourceRows(
@@ -67,6 +81,7 @@ class DataSource:
             is_chat=is_chat,
             number=number,
             max_passes=options.max_passes,
+            masked=masked,
         )
 
 
@@ -125,7 +140,7 @@ class Mixture:
     def evaluated_only(self) -> frozenset[str]:
         """The sources that never have a weight."""
         stages = filled_in(self.options.stages or (), self.options.seq_len, None)
-        given = [checked_weights(s.weights, [*self.sources]) or self.weights for s in stages]
+        given = [checked_weights(s.weights, [*self.sources], True) or self.weights for s in stages]
         given = given or [self.weights]
         return frozenset(name for name in self.sources if all(w and not w[name] for w in given))
 
@@ -140,6 +155,7 @@ class Mixture:
         if (split := _existing(wanted, self.splits, self.log)) not in self.datasets:
             self.datasets[split] = self.open(split)
             self.log(f"{split}: {self.datasets[split].summary()}")
+        self.datasets[split].make_part = self._make_part
         return self.datasets[split]
 
     def open(self, split: str, executor: Executor | None = None) -> RowDataset:
@@ -178,11 +194,7 @@ class Mixture:
 
     def filtering(self, stores: dict[str, TokenStore], executor: Executor | None) -> Filtering:
         """What the filters keep of the training `stores`."""
-        filters = [(one, [name]) for name in stores for one in self.sources[name].options.filters]
-        # A source that is never trained on must not be the one to keep a shared document.
-        trained = [name for name in stores if name not in self.evaluated_only]
-        filters += [] if "" in stores else [(one, trained) for one in self.options.filters]
-        return Filtering(self.documents(stores, executor), filters)
+        return Filtering(self.documents(stores, executor), self._filters())
 
     def plan(self) -> Plan:
         """A run through the training rows, from its start."""
@@ -191,31 +203,65 @@ class Mixture:
             raise UserError("max_passes= checks a plan, and there is none. Pass stages= too.")
         return Plan(self.dataset("train"), self.options)
 
+    def _filters(self) -> list[tuple[Filter, list[str]]]:
+        """In order, each with the sources that it sees."""
+        sources = self.sources
+        filters = [(one, [name]) for name in sources for one in sources[name].options.filters]
+        # A source that is never trained on must not be the one to keep a shared document.
+        trained = [name for name in sources if name not in self.evaluated_only]
+        return filters + ([] if "" in sources else [(f, trained) for f in self.options.filters])
+
     def _put_in_order(self, dataset: RowDataset) -> None:
-        rows = dataset.by_source
-        fills = {name: Fraction(1) if self.is_old else one.fill for name, one in rows.items()}
-        weights = self.weights or {
-            name: max(1, len(one)) * fills[name] for name, one in rows.items()
-        }
-        for name in (name for name, one in rows.items() if name and weights[name] and not len(one)):
-            raise UserError(
-                f'Source "{name}" is too short for one row of seq_len={self.options.seq_len}. '
-                "Lower seq_len, or take it out."
-            )
-        epoch_rows = self.epoch_rows or sum(len(rows[name]) for name in rows if weights[name])
-        orders = {
-            name: SourceOrder(
-                len(one),
-                one.layout.seed,
-                self.sources[name].options.shuffle,
-                one.identity(),
-                name or None,
-            )
-            for name, one in rows.items()
-        }
-        dataset.order = Order(orders, normalized(weights), fills, epoch_rows)
-        if "" not in rows and not self.options.stages:  # stages have weights of their own
-            dataset.notes = _notes(rows, row_shares(normalized(weights), fills), epoch_rows)
+        orders, filters = {}, self._filters()
+        groups = {name: one.corpus.train_stores() for name, one in self.sources.items()}
+        for name, rows in dataset.by_source.items():
+            if name and not len(rows) and (not self.weights or self.weights[name]):
+                raise UserError(
+                    f'Source "{name}" is too short for one row of seq_len={self.options.seq_len}. '
+                    "Lower seq_len, or take it out."
+                )
+            # Those that decide its documents, and how many groups of files each of them saw.
+            scope = {other for _, names in filters if name in names for other in names}
+            own = [
+                [f, {n: len(groups[n]) for n in names}] for f, names in filters if scope & {*names}
+            ]
+            facts = serialize(own) or None, len(groups[name]), len(rows), str(rows.fill)
+            identity = rows.identity() | {"tokens": groups[name][0].fingerprint}
+            source, versions = self.sources[name], [Version(rows.store.fingerprint, *facts)]
+            order = rows.layout.seed, source.options.shuffle, identity, source.corpus.file_records()
+            orders[name] = SourceOrder(versions, *order, salt=name or None)
+        dataset.order = Order(orders, self.weights, self.epoch_rows, self.is_old)
+        if "" not in orders and not self.options.stages:  # stages have weights of their own
+            dataset.notes = _notes(dataset.by_source, dataset.order)
+
+    def _make_part(self, name: str, now: Version, version: Version, is_added: bool) -> SourceRows:
+        source, store = self.sources[name], self._store_of(name, version)
+        if is_added:
+            before = sum(map(len, source.corpus.train_stores()[: version.groups - 1]))
+            store = FilteredStore.of(store)
+            store = store.view(int(store.kept_before(np.array(before))), len(store))
+        masked = FilteredStore.of(store).masked(FilteredStore.of(self._store_of(name, now)))
+        number = [*self.sources].index(name)
+        return source.rows(store, "train", self.options.run_seed, number, masked)
+
+    def _store_of(self, name: str, version: Version) -> TokenStore:
+        """The tokens that the source had in that version."""
+
+        def whole(source: str, groups: int) -> TokenStore:
+            return TokenStore.joined(self.sources[source].corpus.train_stores()[:groups])
+
+        def filter_again() -> Filtering:
+            saved = version.filters if isinstance(version.filters, list) else []
+            groups = {name: version.groups} | {n: g for _, seen in saved for n, g in seen.items()}
+            stores = {n: whole(n, count) for n, count in groups.items() if n in self.sources}
+            filters = [
+                (deserialize("filters", f, Filter), [*filter(stores.get, seen)])
+                for f, seen in saved
+            ]
+            return Filtering(self.documents(stores, None), filters)
+
+        cache = self.sources[name].corpus.cache
+        return earlier_store(whole(name, version.groups), version.tokens, cache, filter_again, name)
 
 
 def mixture_of(data: object) -> Mixture | None:
@@ -238,10 +284,10 @@ def _existing(wanted: str, splits: Collection[str], log: OnceLogger) -> str:
     return split
 
 
-def _notes(
-    rows: dict[str, SourceRows], shares: dict[str, Fraction], epoch_rows: int
-) -> dict[str, str]:
-    """What each source comes to in training, given its share of the rows."""
+def _notes(rows: dict[str, SourceRows], order: Order) -> dict[str, str]:
+    """What each source comes to in training."""
+    of_rows, epoch_rows = order.of_rows(order.usual), order.epoch_rows
+    shares = {name: Fraction(of_rows.get(name, 0)) for name in rows}
     tokens = normalized({name: shares[name] * rows[name].fill for name in rows})
     targets = {name: shares[name] * rows[name].targets_per_row() for name in rows}
     return {

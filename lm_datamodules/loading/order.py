@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from math import ceil
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,12 +15,8 @@ from ..errors import UserError
 from .batches import Ints
 from .interleaving import Interleaving
 from .ranks import tell
-from .shuffle import permute, unpermute
+from .source_order import SourceOrder, Version
 
-# An index holds `pass * rows + row` in so many low bits, and the number of its source above them.
-ROW_BITS = 48
-# What a source's description holds for the record, and not to tell whether its rows differ.
-_HISTORY = ("rows", "salt", "edition", "restarts", "tokens_offset", "passes_offset")
 # Shares of rows are rounded to so many parts if need be, which keeps interleaving in 64 bits.
 _FINEST_SHARE = 2**30
 
@@ -27,69 +24,12 @@ _FINEST_SHARE = 2**30
 Shares = dict[str, str]
 
 
-@dataclass
-class SourceOrder:
-    """Pass after pass over one source's rows. A turn counts the rows that it has given."""
+class Parts(Protocol):
+    """The dataset that an order's indices are for."""
 
-    pass_rows: int
-    seed: int
-    shuffle: bool
-    # What the rows are.
-    identity: dict[str, Any]
-    # Keeps sources of one size and seed from moving in step.
-    salt: str | None = None
-    # How often other data has taken this source's place, each time with shuffles of its own.
-    restarts: int = 0
-    # What to add to the counts of its rows: earlier data, less padding.
-    tokens_offset: int = 0
-    passes_offset: float = 0
+    def part_number(self, source: str, now: Version, version: Version, is_added: bool) -> int: ...
 
-    @property
-    def key(self) -> tuple[int | str, ...]:
-        """With the number of a pass, it names that pass's shuffle."""
-        key = ("order", self.seed) if self.salt is None else ("source", self.salt, self.seed)
-        return (*key, "restart", self.restarts) if self.restarts else key
-
-    def indices(self, turns: Ints) -> Ints:
-        if not self.shuffle:
-            return turns
-        passes, rows = np.divmod(turns, self.pass_rows)
-        for pass_ in np.unique(passes).tolist():
-            within = passes == pass_
-            rows[within] = permute(rows[within], self.pass_rows, *self.key, pass_)
-        return np.asarray(passes * self.pass_rows + rows)
-
-    def turns_of(self, pass_: int, rows: Ints) -> Ints:
-        """The inverse of `indices`, within one pass."""
-        if self.shuffle:
-            rows = unpermute(rows, self.pass_rows, *self.key, pass_)
-        return pass_ * self.pass_rows + rows
-
-    def passes(self, turn: int) -> float:
-        return turn / max(1, self.pass_rows)
-
-    def describe(self) -> dict[str, Any]:
-        history = {
-            "rows": self.pass_rows,
-            "salt": self.salt,
-            "restarts": self.restarts,
-            "tokens_offset": self.tokens_offset,
-            "passes_offset": self.passes_offset,
-        }
-        kept = {key: value for key, value in history.items() if value}
-        return {**self.identity, "seed": self.seed, "shuffle": self.shuffle, **kept}
-
-    def resume(self, saved: dict[str, Any], turn: int) -> list[str]:
-        """Take the past of a source that had got to `turn`, and say how this one differs."""
-        self.salt, self.restarts = saved.get("salt"), saved.get("restarts", 0)
-        self.tokens_offset = saved.get("tokens_offset", 0)
-        self.passes_offset = saved.get("passes_offset", 0)
-        if (changes := differences(saved, self.describe())) and turn:
-            self.restarts += saved["seed"] == self.seed
-            self.tokens_offset += turn * saved["seq_len"]
-            # Formats 1 and 2 do not say how long a pass was.
-            self.passes_offset += turn / (saved.get("rows") or max(1, self.pass_rows))
-        return changes
+    def part(self, source: str, now: Version, version: Version, is_added: bool) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -114,21 +54,21 @@ class Order:
 
     Args:
         sources: By name. A corpus that is in no mixture has the empty name.
-        weights: Each source's share of the tokens.
-        fills: How full each source's rows are.
-        epoch_rows: The length of an epoch.
+        weights: Each source's share of the tokens. By default, its size.
+        epoch_rows: The length of an epoch. By default, the rows of all sources with a share.
+        weighs_rows: Count padding as tokens, as the first edition of the defaults does.
     """
 
     def __init__(
         self,
         sources: dict[str, SourceOrder],
-        weights: dict[str, Fraction],
-        fills: dict[str, Fraction],
-        epoch_rows: int,
+        weights: dict[str, Fraction] | None,
+        epoch_rows: int | None,
+        weighs_rows: bool,
     ) -> None:
-        self.sources, self.epoch_rows, self._fills = sources, epoch_rows, fills
-        self._usual = {name: str(share) for name, share in weights.items() if share}
-        self._weightings = [_Weighting(0, self._of_rows(self._usual), {})]
+        self.sources, self._weights, self._epoch_rows = sources, weights, epoch_rows
+        self._weighs_rows = weighs_rows
+        self._weightings = [_Weighting(0, self.of_rows(self.usual), {})]
         # Sources that the run once had. One that comes back goes on from its count.
         self._retired: dict[str, Any] = {}
 
@@ -137,9 +77,26 @@ class Order:
         """No batch crosses a multiple of it. A mixture drops nothing, so that its shares hold."""
         return self.sources[""].pass_rows if "" in self.sources else 2**62
 
-    def indices(self, positions: Ints) -> Ints:
-        """What to ask the dataset for, for each of these rising positions."""
-        indices, numbers = np.empty_like(positions), {n: i for i, n in enumerate(self.sources)}
+    @property
+    def pass_end(self) -> int:
+        """Passes end at this position, and at every `pass_rows` after it."""
+        return self.sources[""].pass_ends()[-1][1] if "" in self.sources else 0
+
+    @property
+    def usual(self) -> Shares:
+        """The shares of the tokens where no stage gives others."""
+        sizes = {name: max(1, one.size) * self._fill(name) for name, one in self.sources.items()}
+        return {n: str(share) for n, share in normalized(self._weights or sizes).items() if share}
+
+    @property
+    def epoch_rows(self) -> int:
+        if "" in self.sources:
+            return self.pass_rows
+        return self._epoch_rows or sum(self.sources[name].size for name in self.usual)
+
+    def indices(self, positions: Ints, step: int, parts: Parts) -> Ints:
+        """What to ask the dataset for at `step`, for each of these rising positions."""
+        indices = np.empty_like(positions)
         starts = positions.searchsorted([one.position for one in self._weightings]).tolist()
         if starts[0]:
             raise UserError("Those rows are from before a source's data was replaced.")
@@ -151,8 +108,9 @@ class Order:
                         f'Those rows come from the source then named "{name}". Use the '
                         "configuration and a checkpoint of that time."
                     )
-                own = self.sources[name].indices(turns + one.counts.get(name, 0))
-                indices[start:stop][which] = own + (numbers[name] << ROW_BITS)
+                source, turns = self.sources[name], turns + one.counts.get(name, 0)
+                number_of = partial(parts.part_number, name, source.version_at(step))
+                indices[start:stop][which] = source.indices(turns, number_of)
         return indices
 
     def position_of(self, source: str, turn: int) -> int | None:
@@ -180,10 +138,10 @@ class Order:
             counts[name] = tokens, own.passes(turn) + own.passes_offset
         return counts
 
-    def shares(self, weights: Any) -> Shares | None:
+    def shares(self, weights: Any, is_past: bool = False) -> Shares | None:
         """A stage's weights or, with None, the order's own. One corpus alone has none."""
-        if (exact := checked_weights(weights, list(self.sources))) is None:
-            return None if "" in self.sources else self._usual
+        if (exact := checked_weights(weights, list(self.sources), is_past)) is None:
+            return None if "" in self.sources else self.usual
         return {name: str(share) for name, share in normalized(exact).items() if share}
 
     def reweigh(self, changes: list[tuple[int, Shares | None]]) -> None:
@@ -192,7 +150,7 @@ class Order:
             self._weightings = [one for one in self._weightings if one.position <= changes[0][0]]
         for position, shares in changes:
             last = self._weightings[-1]
-            if shares and (shares := self._of_rows(shares)) != last.weights:
+            if shares and (shares := self.of_rows(shares)) != last.weights:
                 self._weightings = [one for one in self._weightings if one.position < position]
                 self._weightings.append(_Weighting(position, shares, last.counts_at(position)))
 
@@ -205,17 +163,39 @@ class Order:
         ]
         return sources[""] if "" in self.sources else {"sources": sources, "phases": phases}
 
-    def resume(
-        self, saved: dict[str, Any], position: int, may_restart: bool, shares: Shares | None
-    ) -> list[str]:
-        """Go on at `position`, with `shares`, from what `describe` gave. Or say what is in the way.
+    def edits_at(self, step: int, position: int) -> list[str]:
+        """What was changed of the data when the run went on from there."""
+        edits = []
+        for name, source in self.sources.items():
+            for old, new in (pair for pair in pairwise(source.versions) if pair[1].step == step):
+                whose = f'source "{name}"' if name else "the training text"
+                edits += [f"{whose} has {new.added:,} rows of new files"] * (
+                    new.groups > old.groups
+                )
+                if new.filters != old.filters or new.groups == old.groups:
+                    edits.append(f"{whose} has other filters ({old.rows:,} to {new.rows:,} rows)")
+        for one in self._weightings:
+            if position and one.position == position:
+                shares = (f"{n} {float(Fraction(share)):.1%}" for n, share in one.weights.items())
+                edits.append(f"the rows are {', '.join(shares)}")
+        return edits
 
-        New weights and sources are no obstacle. With `may_restart`, a mixture's source that has
-        changed starts afresh, in a new shuffle.
+    def resume(
+        self, saved: dict[str, Any], step: int, position: int, parts: Parts, may_restart: bool
+    ) -> list[str]:
+        """Go on from what `describe` gave, or say what is in the way.
+
+        New weights, sources, filters and files are no obstacle. With `may_restart`, a mixture's
+        source that has changed in another way starts afresh, in a new shuffle.
         """
+
+        def resume(name: str, former: str, turn: int) -> list[str]:
+            rows_of = partial(parts.part, name, self.sources[name].versions[-1])
+            return self.sources[name].resume(theirs[former], step, turn, rows_of)
+
         theirs = sources_in(saved)
         if "" in self.sources and "sources" not in saved:
-            return self.sources[""].resume(saved, position)
+            return resume("", "", position)
         if "" in self.sources or not (formerly := self._former_names(theirs)):
             for source in self.sources.values():
                 source.restarts = 1 + max(one.get("restarts", 0) for one in theirs.values())
@@ -227,7 +207,7 @@ class Order:
         changes = {
             name: found
             for name, former in formerly.items()
-            if (found := self.sources[name].resume(theirs[former], counts.get(former, 0)))
+            if (found := resume(name, former, counts.get(former, 0)))
         }
         problems = [f'{one} of source "{name}"' for name in changes for one in changes[name]]
         if changes and not may_restart:
@@ -243,18 +223,19 @@ class Order:
         is_replaced = any(name in theirs and name != old for name, old in formerly.items())
         self._weightings = [] if changes or is_replaced else earlier
         is_renamed = any(name != former for name, former in formerly.items())
-        weights = self._of_rows(shares or self._usual)
-        if not self._weightings or self._weightings[-1].weights != weights or is_renamed:
+        if not self._weightings or is_renamed:
             counts = {name: count for name, count in sorted(counts.items()) if count}
-            self._weightings.append(_Weighting(position, weights, counts))
-            news = [f"{name} from its row {counts.get(name, 0):,}" for name in weights]
-            if position:
-                tell(f"The mixture goes on with {', '.join(news)}.")
+            self._weightings.append(_Weighting(position, self.of_rows(self.usual), counts))
         return []
 
-    def _of_rows(self, shares: Shares) -> Shares:
-        rows = row_shares({name: Fraction(share) for name, share in shares.items()}, self._fills)
+    def of_rows(self, shares: Shares) -> Shares:
+        """The shares of the rows that give these shares of the tokens."""
+        exact = {name: Fraction(share) for name, share in shares.items()}
+        rows = _row_shares(exact, {name: self._fill(name) for name in shares})
         return {name: str(share) for name, share in rows.items()}
+
+    def _fill(self, source: str) -> Fraction:
+        return Fraction(1) if self._weighs_rows else self.sources[source].fill
 
     def _former_names(self, theirs: dict[str, Any]) -> dict[str, str]:
         """A source is known by its name or, if it was renamed, by its tokens."""
@@ -268,8 +249,8 @@ class Order:
         return formerly
 
 
-def row_shares(shares: dict[str, Fraction], fills: dict[str, Fraction]) -> dict[str, Fraction]:
-    """The shares of the rows that give these shares of the tokens, since padding is no token."""
+def _row_shares(shares: dict[str, Fraction], fills: dict[str, Fraction]) -> dict[str, Fraction]:
+    """A source whose rows are padded must give more of them."""
     if len({fills[name] for name in shares if shares[name]}) == 1:
         return shares
     rows = normalized({name: share / fills[name] for name, share in shares.items()})
@@ -283,11 +264,20 @@ def normalized(weights: dict[str, Fraction]) -> dict[str, Fraction]:
     return {name: weight / total for name, weight in weights.items()}
 
 
-def checked_weights(weights: Any, names: list[str]) -> dict[str, Fraction] | None:
-    """As exact fractions, so that (0.7, 0.3) and (7, 3) give the same order."""
+def checked_weights(
+    weights: Any, names: list[str], is_past: bool = False
+) -> dict[str, Fraction] | None:
+    """As exact fractions, so that (0.7, 0.3) and (7, 3) give the same order.
+
+    Those of a stage that has run need not name the sources that came later.
+    """
     if weights is None:
         return None
     try:
+        if is_past and isinstance(weights, Mapping):
+            weights = {**dict.fromkeys(names, 0), **weights}
+        elif is_past:
+            weights = [*weights, *[0] * (len(names) - len(weights))]
         values = [weights[name] for name in names] if isinstance(weights, Mapping) else weights
         exact = [Fraction(str(value)) for value in values]
         if len(weights) == len(names) and min(exact) >= 0 and any(exact):
@@ -303,13 +293,3 @@ def checked_weights(weights: Any, names: list[str]) -> dict[str, Fraction] | Non
 def sources_in(described: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The description of each source of an order. One alone has no name."""
     return dict(described.get("sources", {"": described}))
-
-
-def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [
-        f"{key} (other text, tokenizer, special tokens, split or limit)"
-        if key.endswith("tokens")
-        else f"{key} ({before.get(key)} against {now.get(key)})"
-        for key in now | before
-        if before.get(key) != now.get(key) and key not in _HISTORY
-    ]

@@ -8,20 +8,14 @@ from typing import Any
 
 from ..errors import UserError
 from ..reporting import counted
-from .batches import Request
+from .batches import Ints, Request
 from .dataset import RowDataset
 from .options import Options
 from .order import Order
 from .ranks import tell
 from .segments import Cursor, EpochSegment, Pace, Segment, StageSegment
-from .stages import filled_in, lay_out, steps_left
+from .stages import edits_between, filled_in, lay_out, steps_left
 from .state import DataState, Staged
-
-_HOW_TO_ADD_TEXT = (
-    " If you raised max_train_tokens or added text, that restart is the way on: it keeps the step, "
-    "the stage and the optimizer, though rows already seen may come again. To repeat none, resume "
-    "into a MixtureDM of the old settings and a source of only the new text."
-)
 
 
 class Plan:
@@ -35,7 +29,7 @@ class Plan:
 
     def __init__(self, dataset: RowDataset, options: Options) -> None:
         self.dataset, self.options, self.skips = dataset, options, sorted(options.skip_steps)
-        self.order = self._fresh_order()
+        self.order, self._told = self._fresh_order(), set[str]()
         self._start_at(DataState(staged=Staged() if options.stages else None))
 
     def restore(self, state: DataState, may_restart: bool = False) -> None:
@@ -48,29 +42,37 @@ class Plan:
             credit = state.tokens_seen + max(0, -state.tokens_offset)
             staged = Staged(state.cursor.position * self.options.seq_len, credit)
             state = replace(state, staged=staged, tokens_offset=state.tokens_seen)
-            tell(f"The {credit:,} tokens so far count towards the stages.")
+            self._tell(f"The {credit:,} tokens so far count towards the stages.")
         may_restart |= self.options.on_data_change == "restart"
-        self.order, shares = self._fresh_order(), None
-        if state.staged:
-            # The devices have no say in which stage comes next.
-            ahead = self._stages_left(state, Pace(1, 1)) or state.stages[-1:]
-            shares = ahead[0].weights if ahead else None
-        if changes := self.order.resume(state.order, state.cursor.position, may_restart, shares):
+        self.order, (step, _, _, position) = self._fresh_order(), state.cursor
+        if changes := self.order.resume(state.order, step, position, self.dataset, may_restart):
             problem = f"The checkpoint's data differs from this run's in {' and '.join(changes)}."
             if not may_restart:
-                is_text = any(change.startswith("tokens") for change in changes)
                 raise UserError(
                     f"{problem} Use the checkpoint's settings to go on where it stopped, or pass "
                     'on_data_change="restart" to start this data from its beginning.'
-                    + (_HOW_TO_ADD_TEXT if is_text else "")
                 )
-            tell(f"{problem} Starting this data from its beginning, in a new shuffle.")
+            self._tell(f"{problem} Starting this data from its beginning, in a new shuffle.")
             cursor = state.cursor._replace(epoch_rows=0, position=0)
             if state.staged:
                 state = replace(state, cursor=cursor, staged=state.staged._replace(position=0))
             else:
                 state = DataState({}, cursor, [], state.tokens_seen)
         self._start_at(state)
+        position = state.cursor.position
+        # The devices have no say in which stage comes next.
+        ahead = self._stages_left(state, Pace(1, 1)) if state.staged else []
+        if ahead or not state.staged:
+            self.order.reweigh([(position, ahead[0].weights if ahead else self.order.shares(None))])
+        edits = self.order.edits_at(step, position) + edits_between(state.stages, ahead)
+        if edits and step:
+            self._tell(f"From step {step:,}, at token {state.tokens_seen:,}: {'; '.join(edits)}.")
+        for name, turn in self.order.turns(position).items():
+            # Now, since they decide a batch's keys, and a loader's workers cannot make them.
+            source = self.order.sources[name]
+            for pass_ in {int(source.passes(max(0, turn - 1))), int(source.passes(turn))}:
+                for at, is_added in source.parts_of(pass_):
+                    self.dataset.part(name, source.versions[-1], source.versions[at], is_added)
 
     def state(self) -> DataState:
         """Where the run stands before `step`."""
@@ -153,6 +155,10 @@ class Plan:
         """Where `step` starts."""
         return self.segment_at(step).cursor(step)
 
+    def indices(self, positions: Ints, step: int) -> Ints:
+        """The dataset's indices for these positions of the order, under the data of `step`."""
+        return self.order.indices(positions, step, self.dataset)
+
     def batches_left(self, step: int) -> int:
         """On each rank, from `step` to the end of its epoch."""
         return sum(len(segment.batches(steps)) for segment, steps in self._rest_of_epoch(step))
@@ -161,10 +167,10 @@ class Plan:
         """One rank's batches for each step, from `step` to the end of its epoch."""
         is_weighted = self.is_weighted
         for segment, steps in list(self._rest_of_epoch(step)):
-            for now, batches in zip(steps, segment.shard(self.order, steps, rank), strict=True):
+            for now, batches in zip(steps, segment.shard(self.indices, steps, rank), strict=True):
                 if is_weighted:
                     # The loop averages gradients over all of these, even in a short last step.
-                    targets = self.dataset.targets_in(segment.whole(self.order, now))
+                    targets = self.dataset.targets_in(segment.whole(self.indices, now))
                     items = max(1, targets) / (segment.ranks * segment.accumulation)
                     batches = [batch._replace(items=items) for batch in batches]
                 yield batches
@@ -203,6 +209,12 @@ class Plan:
         last = self.stages[-1].cursor(self.stages[-1].stop) if self.stages else self._start.cursor
         return self.order.turns(last.position)
 
+    def _tell(self, message: str) -> None:
+        """Once, though a fit may be restored twice."""
+        if message not in self._told:
+            self._told.add(message)
+            tell(message)
+
     def _fresh_order(self) -> Order:
         assert self.dataset.order is not None
         return deepcopy(self.dataset.order)
@@ -231,7 +243,7 @@ class Plan:
         """With the padding so far taken off its counts of tokens."""
         sources = list(self.order.sources.values())
         for step in range(self._counted, self.step) if self.dataset.pads else ():
-            whole = self.segment_at(step).whole(self.order, step)
+            whole = self.segment_at(step).whole(self.indices, step)
             for number, padding in enumerate(self.dataset.padding_in(whole)):
                 sources[number].tokens_offset -= padding
                 self._tokens_offset -= padding
@@ -239,7 +251,8 @@ class Plan:
         return self.order.describe()
 
     def _schedule_epochs(self, past: list[Segment], cursor: Cursor, pace: Pace) -> None:
-        segment, last = EpochSegment(cursor, pace, self.order.pass_rows), past[-1] if past else None
+        segment = EpochSegment(cursor, pace, self.order.pass_rows, 0, self.order.pass_end)
+        last = past[-1] if past and not self.order.edits_at(self.step, cursor.position) else None
         if isinstance(last, EpochSegment) and (last.pace, last.cursor(self.step)) == (pace, cursor):
             # A restart that changes nothing leaves no trace.
             segment = last
@@ -257,7 +270,7 @@ class Plan:
         self.order.reweigh([*zip(starts, (one.weights for one in future), strict=False)])
         for segment in future:
             self._check_rows(segment)
-        if future and state.stages:
+        if future and state.stages and not self.order.edits_at(self.step, state.cursor.position):
             last, first = state.stages[-1], future[0]
             if first == replace(
                 last, step=first.step, steps=first.steps, position=last.end, skipped_steps=0
@@ -283,14 +296,18 @@ class Plan:
         capacity = pace.batch_size * long
         # The devices may change, and the step may not.
         usual = past[0].tokens_per_step if past else pace.ranks * capacity * pace.accumulation
-        stages, segments = filled_in(self.options.stages or (), long, usual), []
-        for number, stage in enumerate(stages):
+        given, segments = self.options.stages or (), []
+        for number, stage in enumerate(filled_in(given, long, usual)):
             sizes = stage.seq_len or long, int(stage.tokens_per_step or usual)
-            shares = self.order.shares(stage.weights)
+            shares = self.order.shares(stage.weights, is_past=True)
             segments.append(
                 StageSegment(number, 0, 0, 0, *sizes, shares, pace.ranks, capacity, 0, long)
             )
-        return steps_left(segments, [int(s.tokens) for s in stages], past, state.staged.credit)
+        left = steps_left(given, segments, past, state.staged.credit)
+        for segment in left:
+            weights = (stage.weights for stage in given[segment.stage :: -1])
+            self.order.shares(next(filter(None, weights), None))
+        return left
 
     def _check_rows(self, segment: StageSegment) -> None:
         """Whether the sources have rows that can be cut to the stage's length."""

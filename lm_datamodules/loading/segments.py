@@ -1,7 +1,7 @@
 """Segments of a run. Within one, a step's rows follow from its number, with nothing replayed."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple, TypeAlias
@@ -15,6 +15,9 @@ from .order import Order, Shares
 
 # The order is computed for this many rows at a time, which spreads NumPy's overhead thin.
 _BLOCK_ROWS = 8192
+
+# From positions of the order, and the step whose data is meant, to the dataset's indices.
+IndicesAt = Callable[[Ints, int], Ints]
 
 
 class Cursor(NamedTuple):
@@ -69,6 +72,8 @@ class EpochSegment:
     pass_rows: int
     # The number of steps whose rows were passed over on purpose, to get to `start`.
     skipped_steps: int = 0
+    # See `Order.pass_end`.
+    pass_end: int = 0
 
     @property
     def step(self) -> int:
@@ -85,11 +90,11 @@ class EpochSegment:
     def position_of(self, batch: int) -> int:
         """Of a global batch, counting from the segment's first."""
         size = self.pace.global_batch
-        pass_, offset = divmod(self.start.position, self.pass_rows)
-        if batch < (left := (self.pass_rows - offset) // size):
-            return self.start.position + batch * size
-        passes, batch = divmod(batch - left, self.pass_rows // size)
-        return (pass_ + 1 + passes) * self.pass_rows + batch * size
+        start, rest = self.start.position, self._rest_of_pass(self.start.position)
+        if batch < rest // size:
+            return start + batch * size
+        passes, batch = divmod(batch - rest // size, self.pass_rows // size)
+        return start + rest + passes * self.pass_rows + batch * size
 
     def locate(self, step: int) -> tuple[Cursor, range]:
         """The cursor at `step`, and the batches from there to the end of its epoch."""
@@ -98,7 +103,7 @@ class EpochSegment:
         if pace.epoch_limit:
             rows_left = max(0, pace.epoch_limit - start.epoch_rows)
         else:
-            rows_left = self.pass_rows - start.position % self.pass_rows
+            rows_left = self._rest_of_pass(start.position)
         first = rows_left // pace.global_batch or (0 if start.epoch_rows else whole)
         steps = step - start.step
         if steps < pace.steps_for(first):
@@ -125,15 +130,15 @@ class EpochSegment:
         """The global batches of these steps, which lie in one epoch."""
         return self.locate(steps.start)[1][: len(steps) * self.accumulation]
 
-    def whole(self, order: Order, step: int) -> Request:
+    def whole(self, indices_at: IndicesAt, step: int) -> Request:
         """All the rows of a step."""
         firsts = [*map(self.position_of, self.batches(range(step, step + 1)))]
         positions = np.add.outer(firsts, np.arange(self.pace.global_batch))
-        return Request(order.indices(positions.ravel()))
+        return Request(indices_at(positions.ravel(), self.step))
 
-    def shard(self, order: Order, steps: range, rank: int) -> Iterator[list[Request]]:
+    def shard(self, indices_at: IndicesAt, steps: range, rank: int) -> Iterator[list[Request]]:
         """One rank's batches for each of these steps."""
-        requests = map(Request, self._indices(order, self.batches(steps), rank))
+        requests = map(Request, self._indices(indices_at, self.batches(steps), rank))
         return iter(lambda: list(islice(requests, self.pace.accumulation)), [])
 
     def part(self, whole: Request, rows: range) -> Request:
@@ -157,15 +162,19 @@ class EpochSegment:
             if any(0 <= position - first < self.pace.global_batch for first in firsts):
                 yield steps[at - 1], 0, len(tokens)
 
-    def _indices(self, order: Order, batches: range, rank: int) -> Iterator[Ints]:
+    def _rest_of_pass(self, position: int) -> int:
+        since = position - self.pass_end
+        return -since if since < 0 else self.pass_rows - since % self.pass_rows
+
+    def _indices(self, indices_at: IndicesAt, batches: range, rank: int) -> Iterator[Ints]:
         size, global_size = self.pace.batch_size, self.pace.global_batch
         mine = np.arange(size) + rank * size
         while batches:
             first = self.position_of(batches[0])
-            in_this_pass = (self.pass_rows - first % self.pass_rows) // global_size
+            in_this_pass = self._rest_of_pass(first) // global_size
             count = min(len(batches), in_this_pass, max(1, _BLOCK_ROWS // size))
             positions = first + np.arange(count)[:, None] * global_size + mine
-            yield from order.indices(positions.ravel()).reshape(count, size)
+            yield from indices_at(positions.ravel(), self.step).reshape(count, size)
             batches = batches[count:]
 
 
@@ -230,19 +239,19 @@ class StageSegment:
     def batches(self, steps: range) -> range:
         return range(len(steps) * self.accumulation)
 
-    def whole(self, order: Order, step: int) -> Request:
+    def whole(self, indices_at: IndicesAt, step: int) -> Request:
         """All the rows of a step."""
         first, stop = self.position_at(step), self.position_at(step + 1)
-        indices = order.indices(np.arange(first // self.long, -(-stop // self.long)))
+        indices = indices_at(np.arange(first // self.long, -(-stop // self.long)), self.step)
         return Request(indices, Cut(self.seq_len, first % self.long, self.rows))
 
-    def shard(self, order: Order, steps: range, rank: int) -> Iterator[list[Request]]:
+    def shard(self, indices_at: IndicesAt, steps: range, rank: int) -> Iterator[list[Request]]:
         """One rank's batches for each of these steps. The shares differ by one row at most."""
         slots = self.accumulation * self.ranks
         bounds = [-(-slot * self.rows // slots) for slot in range(slots + 1)]
         shares = [range(*bounds[slot : slot + 2]) for slot in range(rank, slots, self.ranks)]
         for step in steps:
-            whole = self.whole(order, step)
+            whole = self.whole(indices_at, step)
             yield [self.part(whole, share) for share in shares]
 
     def steps_with(

@@ -40,6 +40,9 @@ class SourceRows:
     # Its place among a mixture's sources.
     number: int = 0
     max_passes: float | None = None
+    # The `row_index` of its first row, and the store with the targets that later filters leave.
+    first_index: int = 0
+    masked: TokenStore | None = None
     # What each filter dropped.
     filter_notes: Sequence[str] = ()
 
@@ -47,7 +50,9 @@ class SourceRows:
         self.rows = self.chunking.apply(self.store, self.layout)
         self.pads, self.is_ragged = self.rows.padded != 0, self.rows.is_ragged
         # Whether every token of every row is a target.
-        self.is_plain = not (self.pads or self.rows.isolates or self.store.has_loss_mask)
+        self.is_plain = not (
+            self.pads or self.rows.isolates or (self.masked or self.store).has_loss_mask
+        )
         targetless = self._find_targetless()
         # For each row that is left out, how many of those kept come before it.
         self._gaps = targetless - np.arange(len(targetless))
@@ -92,7 +97,8 @@ class SourceRows:
         return self.rows.spans(indices)
 
     def read(self, indices: Ints, is_blank: bool = False) -> TokenRows:
-        return read_rows(self.store, self.rows, self.layout, self.spans(indices), is_blank)
+        store = self.masked or self.store
+        return read_rows(store, self.rows, self.layout, self.spans(indices), is_blank)
 
     def stored(self, indices: Ints) -> Stored | None:
         """The rows where they lie, if each is a whole run of tokens and nothing more."""

@@ -8,6 +8,7 @@ from decimal import Decimal
 from ..errors import UserError, whole_number
 from .segments import StageSegment
 
+_EDITABLE = ("seq_len", "tokens_per_step", "weights")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _COUNT = re.compile(r"((?:\d+|\d{1,3}(?:[,_]\d{3})+)(?:\.\d+)?(?:e\d{1,2})?) ?([kmbgt]?)", re.I)
 
@@ -58,9 +59,12 @@ def filled_in(stages: Sequence[Stage], seq_len: int, tokens_per_step: int | None
 
 
 def steps_left(
-    stages: Sequence[StageSegment], tokens: Sequence[int], past: Sequence[StageSegment], credit: int
+    given: Sequence[Stage],
+    stages: Sequence[StageSegment],
+    past: Sequence[StageSegment],
+    credit: int,
 ) -> list[StageSegment]:
-    """The stages that have steps left, with those steps. `tokens` has the length of each.
+    """Those of `stages`, which are what `given` comes to, that have steps left, with those steps.
 
     `credit` is the tokens that were trained on before there were stages.
     """
@@ -68,26 +72,41 @@ def steps_left(
     if current >= len(stages):
         raise _edited(len(stages), "is missing")
     left = []
-    for stage, length in zip(stages, tokens, strict=True):
-        own = [segment for segment in past if segment.stage == stage.stage]
-        for name in ("seq_len", "tokens_per_step", "weights") if own else ():
-            then, now = getattr(own[0], name), getattr(stage, name)
-            # A run on one corpus may go on as a mixture that starts with that one alone.
-            if then != now and not (then is None and len(now) == 1):
-                raise _edited(stage.stage, f"had {name}={then}, and now has {now}")
+    for number, (stage, length) in enumerate(
+        zip(stages, (int(s.tokens) for s in given), strict=True)
+    ):
+        own = [segment for segment in past if segment.stage == number]
         credited, credit = min(credit, length), max(0, credit - length)
-        done = sum(segment.steps for segment in own)
-        steps = -((credited - length) // stage.tokens_per_step) - done
-        if steps < 0 or (steps and stage.stage < current):
-            trained = credited + done * stage.tokens_per_step
-            raise _edited(stage.stage, f"has run for {trained:,} tokens, and now has {length:,}")
-        left.append(replace(stage, steps=steps))
+        trained = credited + sum(segment.steps * segment.tokens_per_step for segment in own)
+        is_too_short = own and length <= trained - own[-1].tokens_per_step
+        if is_too_short or (length > trained and number < current):
+            raise _edited(number, f"has run for {trained:,} tokens, and now has {length:,}")
+        if length > trained:
+            left.append(replace(stage, steps=-((trained - length) // stage.tokens_per_step)))
+    stop = left[0].stage + 1 if left else len(given)
+    for last in {segment.stage: segment for segment in past}.values():
+        for name in _EDITABLE:
+            then, now = getattr(last, name), getattr(stages[last.stage], name)
+            # A value that the next step inherits is an edit to the future.
+            stated = [getattr(stage, name) is not None for stage in given[last.stage : stop]]
+            is_only_past = stated[0] and (any(stated[1:]) or not left)
+            # A run on one corpus may go on as a mixture that starts with that one alone.
+            if is_only_past and then != now and not (then is None and len(now) == 1):
+                raise _edited(last.stage, f"had {name}={then}, and now has {now}")
     if credit:
         raise UserError(
             f"Stages count from the start of the run, and the checkpoint is {credit:,} tokens past "
             "their end. Make the first stage cover what has been trained on."
         )
-    return [stage for stage in left if stage.steps]
+    return left
+
+
+def edits_between(past: Sequence[StageSegment], future: Sequence[StageSegment]) -> list[str]:
+    """The sizes that change in the middle of a stage."""
+    if not (past and future and past[-1].stage == future[0].stage):
+        return []
+    pairs = ((name, getattr(past[-1], name), getattr(future[0], name)) for name in _EDITABLE[:2])
+    return [f"{name} goes from {then:,} to {now:,}" for name, then, now in pairs if then != now]
 
 
 def lay_out(
@@ -110,8 +129,8 @@ def lay_out(
 
 def _edited(stage: int, problem: str) -> UserError:
     return UserError(
-        f"Stage {stage} {problem}. A restart may edit only the future: keep the stages as they "
-        "were up to the checkpoint, end the one that it is in, and add another."
+        f"Stage {stage} {problem}. That could only apply to steps that have run. Put it back, and "
+        "edit the current stage or a later one."
     )
 
 

@@ -9,16 +9,19 @@ from ..errors import UserError
 from .order import sources_in
 from .segments import Cursor, EpochSegment, Pace, Segment, StageSegment
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # For each older format, what turns a state of it into one of the next.
 _MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {
     1: lambda saved: saved | {"format": 2, "staged": None},
     2: lambda saved: saved | {"format": 3, "order": _of_edition_1(saved["order"])},
+    3: lambda saved: (
+        saved | {"format": 4, "stretches": [s | {"pass_end": 0} for s in saved["stretches"]]}
+    ),
 }
 # The saved names of the fields of a `Cursor`, a `Pace` and each kind of segment, in their order.
 _CURSOR = ("step", "epoch", "epoch_rows", "position")
 _PACE = ("ranks", "batch_size", "accumulation", "epoch_limit")
-_EPOCHS = (*_CURSOR, *_PACE, "pass_rows", "skipped_steps")
+_EPOCHS = (*_CURSOR, *_PACE, "pass_rows", "skipped_steps", "pass_end")
 _STAGE = (
     *("stage", "step", "steps", "position", "seq_len", "tokens_per_step", "weights"),
     *("ranks", "capacity", "skipped_steps"),
@@ -64,6 +67,11 @@ class DataState:
         return frozenset(one["tokens"] for one in sources if one.get("edition") == 1)
 
     @property
+    def files(self) -> dict[str, list[Any]]:
+        """The record of each source's groups of files."""
+        return {name: one.get("files", []) for name, one in sources_in(self.order).items()}
+
+    @property
     def tokens_seen(self) -> int:
         if self.staged is not None:
             return self.tokens_offset + sum(one.end - one.position for one in self.stages)
@@ -75,7 +83,13 @@ class DataState:
 
     def to_dict(self) -> dict[str, Any]:
         epochs = [
-            dict(zip(_EPOCHS, (*s.start, *s.pace, s.pass_rows, s.skipped_steps), strict=True))
+            dict(
+                zip(
+                    _EPOCHS,
+                    (*s.start, *s.pace, s.pass_rows, s.skipped_steps, s.pass_end),
+                    strict=True,
+                )
+            )
             for s in self.epochs
         ]
         cursor = dict(zip(_CURSOR, self.cursor, strict=True))

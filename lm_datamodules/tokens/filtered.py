@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Protocol, Self
 
 import numpy as np
@@ -34,6 +35,25 @@ class FilteredStore(TokenStore):
         self.whole, self._runs, self._checksum = whole, runs, checksum
         # A view starts part of the way in.
         self._offset, self._length = 0, int(runs.values[-1])
+        self._later: FilteredStore | None = None
+
+    @classmethod
+    def of(cls, store: TokenStore) -> "FilteredStore":
+        """Any store as one."""
+        if isinstance(store, FilteredStore):
+            return store
+        return cls(
+            store, SimpleNamespace(values=np.array([0, 0, 0, len(store)])), store.fingerprint
+        )
+
+    def masked(self, later: "FilteredStore") -> "FilteredStore | None":
+        """With no target in the documents that `later` lacks. None if it lacks none of them."""
+        _, starts, lengths = self._pieces([0], [len(self)])
+        if not len(self) or later.kept_in(starts, lengths).sum() == len(self):
+            return None
+        masked = copy.copy(self)
+        masked._later, masked.has_loss_mask = later, True
+        return masked
 
     @property
     def fingerprint(self) -> str:
@@ -49,9 +69,9 @@ class FilteredStore(TokenStore):
         runs = bounds.searchsorted(at, "right").clip(1, len(starts)) - 1
         return np.asarray(starts[runs] + at - bounds[runs])
 
-    def holds(self, originals: Ints) -> NDArray[np.bool_]:
-        """Whether each of these tokens of `whole` is kept."""
-        return np.asarray(self.kept_before(originals + 1) > self.kept_before(originals))
+    def kept_in(self, originals: Ints, lengths: Ints | int) -> Ints:
+        """How many tokens of each of these spans of `whole` are kept."""
+        return self.kept_before(originals + lengths) - self.kept_before(originals)
 
     def kept_before(self, originals: Ints) -> Ints:
         """How many of the tokens before each of these positions of `whole` are kept."""
@@ -72,7 +92,14 @@ class FilteredStore(TokenStore):
         return self.whole.gather(*self._listed(starts, lengths))
 
     def gather_loss_mask(self, starts: list[int], lengths: list[int]) -> NDArray[np.bool_]:
-        return self.whole.gather_loss_mask(*self._listed(starts, lengths))
+        _, firsts, counts = self._pieces(starts, lengths)
+        mask = self.whole.gather_loss_mask(firsts.tolist(), counts.tolist())
+        if self._later is not None:
+            places = counts.cumsum() - counts
+            for at in np.flatnonzero(self._later.kept_in(firsts, counts) < counts):
+                tokens = np.arange(counts[at])
+                mask[places[at] + tokens] &= self._later.kept_in(firsts[at] + tokens, 1) > 0
+        return mask
 
     def stored(self, starts: Numbers, lengths: Numbers) -> Stored | None:
         spans, *pieces = self._pieces(starts, lengths)

@@ -177,6 +177,17 @@ class TokenStore:
         chosen.index_files, chosen.filtered = self.index_files, self.filtered
         return chosen
 
+    @classmethod
+    def joined(cls, stores: Sequence["TokenStore"]) -> "TokenStore":
+        """End to end, read in place."""
+        if len(stores) == 1:
+            return stores[0]
+        shards = [shard for store in stores for shard in store.select([(0, len(store))]).shards]
+        checksum, first = digest_of([store.fingerprint for store in stores]), stores[0]
+        joined = TokenStore(shards, first.label, checksum, vocab_size=first._vocab_size)
+        joined.index_files = [file for store in stores for file in store.index_files]
+        return joined
+
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
         length = min(stop, self._length) - start
         return self.gather([start], [length]) if length > 0 else np.empty(0, np.int64)

@@ -90,6 +90,8 @@ class TokenizedCorpus:
     ) -> None:
         self.settings = settings
         self.say = say
+        # What `file_records` gave in the run that this one goes on from.
+        self.saved_files: list[Any] = []
         self.cache = cache_root(settings.cache_dir)
         self.build: Builder = partial(_in_cache, self.cache)
         self._make_corpus = make_corpus
@@ -205,6 +207,14 @@ class TokenizedCorpus:
         if not len(store) and (split == "train" or not may_be_empty):
             raise self._empty(split, store.label, executor)
         return store
+
+    def train_stores(self, executor: Executor | None = None) -> list[TokenStore]:
+        """The training tokens of each group of files: see `file_records`."""
+        return [self.store("train", executor)]
+
+    def file_records(self) -> list[Any]:
+        """Plain values for each group of files: those of the run's start, then each lot added."""
+        return []
 
     def _by_position(self, whole: TokenStore, split_range: SplitRange) -> TokenStore:
         if not self.corpus._keeps_records or not len(whole):
