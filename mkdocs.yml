@@ -43,6 +43,7 @@ nav:
       - own-data.md
       - filters.md
       - stages.md
+      - steering.md
       - buckets.md
       - chat.md
       - comparing.md

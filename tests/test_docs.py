@@ -23,7 +23,7 @@ OFFLINE = [
         "tutorial",
         "own-data",
         "filters",
-        "stages",
+        "stages", "steering",
         "buckets",
         "loops",
         "transformers-trainer",

@@ -55,7 +55,9 @@ def main(argv: list[str]) -> None:
         lines = describe_step(run, data, printer, args.step, args.rank, args.rows)
     elif args.rank is None:
         lines = describe_splits(data, printer, _SAMPLE_ROWS if args.rows is None else args.rows)
-        lines = chain(describe_plan(run, data) if data._options.stages else (), lines)
+        lines = chain(
+            describe_plan(run, data) if data._options.stages or run.ckpt_path else (), lines
+        )
     else:
         raise UserError("--rank picks one rank's share of a step. Pass --step too.")
     print_lines(lines)

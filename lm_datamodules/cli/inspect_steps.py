@@ -10,7 +10,8 @@ from ..datamodule import LMDataModule
 from ..errors import UserError
 from ..evaluation.scan import find_text
 from ..loading.lookup import Steps
-from ..loading.segments import EpochSegment, StageSegment
+from ..loading.plan import Plan
+from ..loading.segments import EpochSegment
 from ..reporting import counted, printable
 from .inspect_rows import LEGEND, RowPrinter
 from .run_config import RunConfig
@@ -24,20 +25,22 @@ _COLUMNS = (
 
 
 def describe_plan(run: RunConfig, data: LMDataModule) -> Iterator[str]:
-    """The stages. One has several lines if its devices change or it skips steps."""
+    """The run's segments: a line for each stage, and each change of devices, data or skip."""
     plan, notes = read_plan(run, data)
     staged, steps = plan.state().staged, plan.total_steps
-    assert staged is not None and steps is not None  # noqa: PT018
-    tokens = staged.credit + sum(one.end - one.position for one in plan.stages)
-    yield f"Plan: {counted(steps, 'step')}, {counted(tokens, 'token')}."
+    if staged and steps is not None:
+        tokens = staged.credit + sum(one.end - one.position for one in plan.stages)
+        yield f"Plan: {counted(steps, 'step')}, {counted(tokens, 'token')}."
     yield from notes
-    if staged.credit:
+    if staged and staged.credit:
         yield f"The {staged.credit:,} tokens from before there were stages count towards them."
-    if plan.stages:
+    if steps and plan.stages:
         yield from limits_before(run, steps - 1, plan.stages[-1].stage, "the plan's end")
-    table = tabulate(map(_cells, plan.stages), _COLUMNS, "plain", intfmt=",")
+    table = tabulate(
+        [_cells(plan, at) for at in range(len(plan.segments))], _COLUMNS, "plain", intfmt=","
+    )
     yield from (printable(f"  {line}") for line in table.splitlines())
-    for name, turn in plan.turns_at_end().items():
+    for name, turn in plan.turns_at_end().items() if staged else ():
         whose = f"source {name}" if name else "training text"
         tokens = round(turn * plan.options.seq_len * plan.dataset.by_source[name].fill)
         passes = plan.order.sources[name].passes(turn)
@@ -117,20 +120,20 @@ def describe_text(run: RunConfig, data: LMDataModule, text: str, most: int | Non
             yield f"    at steps {', '.join(shown)}{more}" if seen else "    in no step"
 
 
-def _cells(one: StageSegment) -> list[int | str]:
-    fewest, extra = divmod(one.rows, one.ranks * one.accumulation)
-    remarks = [
-        f"{name} {float(Fraction(share)):.1%}" for name, share in (one.weights or {}).items()
-    ]
+def _cells(plan: Plan, at: int) -> list[int | str | None]:
+    one, later = plan.segments[at], plan.segments[at + 1 : at + 2]
+    remarks = plan.order.edits_at(one.step, one.cursor(one.step).position)
     if one.skipped_steps:
         remarks.append(f"after skipping {counted(one.skipped_steps, 'step')}")
-    counts = (
-        one.stage,
-        one.step,
-        one.steps,
-        one.end - one.position,
-        one.tokens_per_step,
-        one.seq_len,
-    )
+    if isinstance(one, EpochSegment):
+        steps, seq_len = later[0].step - one.step if later else None, plan.options.seq_len
+        stage, tokens, rows = None, None, one.pace.global_batch * one.accumulation
+    else:
+        stage, steps, tokens = one.stage, one.steps, one.end - one.position
+        seq_len, rows = one.seq_len, one.rows
+        shares = [f"{n} {float(Fraction(share)):.1%}" for n, share in (one.weights or {}).items()]
+        remarks = shares + [remark for remark in remarks if not remark.startswith("the rows are")]
+    fewest, extra = divmod(rows, one.ranks * one.accumulation)
     each = f"{fewest:,}-{fewest + 1:,}" if extra else fewest
-    return [*counts, one.rows, one.ranks, one.accumulation, each, ", ".join(remarks)]
+    sizes = rows * seq_len, seq_len, rows, one.ranks, one.accumulation, each
+    return [stage, one.step, steps, tokens, *sizes, ", ".join(remarks)]

@@ -126,7 +126,7 @@ class RowDataset(Dataset[Batch]):
         return np.asarray(own + (numbers << ROW_BITS))
 
     def part(self, source: str, now: Version, version: Version, is_added: bool) -> SourceRows:
-        """The rows of a version, or of the files that it added, with the targets that `now` keeps."""
+        """A version's rows, or those of the files that it added, with the targets of `now`."""
         return self.parts[self.part_number(source, now, version, is_added)]
 
     def part_number(self, source: str, now: Version, version: Version, is_added: bool) -> int:

@@ -23,6 +23,8 @@ class Leg:
     batch_size: int = 2
     accumulation: int = 1
     workers: int = 0
+    # In place of the run's, for a leg that edits the data.
+    make_data: object = None
 
 
 class Stopped(Exception):
@@ -78,7 +80,7 @@ def texts_of(batch):
 
 
 def _fit(make_data, leg, checkpoint, resume_from, first_step, options):
-    data = make_data(batch_size=leg.batch_size, num_workers=leg.workers)
+    data = (leg.make_data or make_data)(batch_size=leg.batch_size, num_workers=int(leg.workers))
     model = Recorder(texts_of)
     if leg.stop == "max_steps":
         options = options | {"max_steps": first_step + leg.after}
