@@ -86,11 +86,14 @@ def train(folder, weights, steps, resume=None, **options):
 
 def assert_holds(state, older):
     """A later format may add keys, and keeps the values of the rest."""
-    for key, value in older.items():
-        if isinstance(value, dict):
-            assert_holds(state[key], value)
-        elif key != "format":
-            assert state[key] == value, key
+    if isinstance(older, dict):
+        for key in older.keys() - {"format"}:
+            assert_holds(state[key], older[key])
+    elif isinstance(older, list):
+        for now, then in zip(state, older, strict=True):
+            assert_holds(now, then)
+    else:
+        assert state == older
 
 
 def test_the_order_for_a_seed(tmp_path):

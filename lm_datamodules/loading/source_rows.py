@@ -121,7 +121,8 @@ class SourceRows:
 
     def document_starts(self, index: Ints) -> list[int]:
         """Where each document, or piece of one, starts in the row with this one index."""
-        starts, split = [], self.store.split_at_documents
+        starts: list[int] = []
+        split = self.store.split_at_documents
         for start, length in zip(*self.spans(index)[:2], strict=True):
             lengths = split(start, length) if self.store.has_documents else [length]
             starts += accumulate(lengths[:-1], initial=start)

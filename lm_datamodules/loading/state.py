@@ -82,16 +82,8 @@ class DataState:
         return self.tokens_offset + rows * _seq_len(self.order)
 
     def to_dict(self) -> dict[str, Any]:
-        epochs = [
-            dict(
-                zip(
-                    _EPOCHS,
-                    (*s.start, *s.pace, s.pass_rows, s.skipped_steps, s.pass_end),
-                    strict=True,
-                )
-            )
-            for s in self.epochs
-        ]
+        rows = ((*s.start, *s.pace, s.pass_rows, s.skipped_steps, s.pass_end) for s in self.epochs)
+        epochs = [dict(zip(_EPOCHS, row, strict=True)) for row in rows]
         cursor = dict(zip(_CURSOR, self.cursor, strict=True))
         saved = {"format": FORMAT_VERSION, "order": self.order, **cursor, "stretches": epochs}
         saved |= {"tokens_offset": self.tokens_offset, "staged": None}

@@ -114,10 +114,11 @@ def test_only_the_future_may_be_edited(make):
         return b"".join(map(text_of, data.iter_batches()))
 
     assert resumed(STAGES[0], Stage(48, 24), Stage(16, 8)) == stream(make(), 104)[88:]
+    assert resumed(STAGES[0], Stage(72, 12)) == stream(make(), 112)[88:]
     for stages, message in [
         ([Stage(48, 8, 4), *STAGES[1:]], "Stage 0 has run for 40 tokens"),
         ([STAGES[0], Stage(24, 24)], "Stage 1 has run for 48 tokens"),
-        ([STAGES[0], Stage(100, 12)], "Stage 1 had tokens_per_step=24"),
+        ([Stage(40, 4, 4), *STAGES[1:]], "Stage 0 had tokens_per_step=8"),
         (STAGES[:1], "Stage 1 is missing"),
     ]:
         with pytest.raises(ValueError, match=message):
