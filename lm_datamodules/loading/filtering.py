@@ -137,7 +137,7 @@ class Filtering:
                 f"filters= leaves nothing of {whole.label}: {'; '.join(self.notes(source))}. "
                 "Loosen them, or take that source out."
             )
-        runs = _kept_runs(
+        runs = kept_runs(
             name := self.name(source), self._documents.cache, partial(self.runs, source)
         )
         return FilteredStore(whole, runs, name)
@@ -231,10 +231,10 @@ def earlier_store(
         )
 
     is_whole = fingerprint == whole.fingerprint
-    return whole if is_whole else FilteredStore(whole, _kept_runs(name, cache, compute), name)
+    return whole if is_whole else FilteredStore(whole, kept_runs(name, cache, compute), name)
 
 
-def _kept_runs(name: str, cache: Path, compute: Callable[[], Ints]) -> CachedArray:
+def kept_runs(name: str, cache: Path, compute: Callable[[], Ints]) -> CachedArray:
     """It goes by its content, and not by the filters."""
     return CachedArray(["kept", name], cache, compute)
 
