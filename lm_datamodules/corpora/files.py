@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from ..errors import UserError
 from ..reporting import counted, printable
@@ -59,10 +60,13 @@ class TextFiles(Corpus):
             for split, paths in self._files.items()
         }
         files = [file for source in sources.values() for file in source.files]
-        check_separator(files)
+        if not job.group:
+            check_separator(files)
         train = sources["train"].files if "train" in sources else []
         self._is_plain = not all(map(holds_rows, train))
         self._is_several_texts = self._is_plain and job.settings.edition > 1 and _are_several(train)
+        if job.group and self._is_plain:
+            self._is_several_texts |= job.first.corpus._is_several_texts
         return {**sources}
 
     def _check_files(self, left_out: set[Location], say: Callable[[str], None]) -> None:
@@ -99,7 +103,17 @@ def files_by_split(
     wanted: Callable[[Location], bool],
 ) -> dict[str, list[Location]]:
     """The files of each split. Those in `held_out` replace any that `path` has of their split."""
+    find = partial(_all_by_split, job, path, held_out, argument, wanted)
+    return find() if argument.startswith(("val_", "test_")) else job.own_files(find, lambda f: f)
 
+
+def _all_by_split(
+    job: TokenizedCorpus,
+    path: PathsLike,
+    held_out: Mapping[str, PathsLike],
+    argument: str,
+    wanted: Callable[[Location], bool],
+) -> dict[str, list[Location]]:
     def find(paths: PathsLike, argument: str) -> dict[Location, str]:
         groups = find_each(
             paths, argument, wanted, is_packed_text, options=job.settings.storage_options

@@ -339,7 +339,8 @@ class _Prompts(Corpus):
         return {
             split: ("data", files)
             for split, files in found.items()
-            if len(found) > 1 and self.held_out.get(split) is None
+            if (job.has_some_files and (split in held_out or self.held_out.get(split) is None))
+            or (len(found) > 1 and self.held_out.get(split) is None)
         }
 
     def _texts(self, job: TokenizedCorpus) -> list[Source]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from ..datamodule import LMDataModule
@@ -128,7 +129,8 @@ class _TokenFiles(Corpus):
     def _sources(self, job: TokenizedCorpus) -> dict[str, list[TokenFile]]:
         dtype = None if self.dtype is None else parse_dtype(self.dtype)
         must_train = job.settings.split is not None or self.val_path is not None
-        splits = open_splits(
+        find = partial(
+            open_splits,
             self.path,
             self.val_path,
             self.test_path,
@@ -136,6 +138,7 @@ class _TokenFiles(Corpus):
             must_train=must_train,
             storage_options=job.settings.storage_options,
         )
+        splits = job.own_files(find, lambda file: file.head.path)
         for split, files in splits.items():
             first = files[0].head.path
             job.say(f"{split} files: {counted(len(files), 'file')}, from {first}")

@@ -7,6 +7,7 @@ from ..errors import UserError, check_choice
 from ..loading.mixture import DataSource, Mixture
 from ..loading.serialization import serialize
 from ..reporting import log
+from ..tokens import TokenStore
 from ..tokens.export import FORMATS, Original, export_corpus, export_mixture
 from ..tokens.export_format import folder_at
 
@@ -22,11 +23,16 @@ def export_data(
         raise UserError(f"destination={destination!r} is not valid. Pass a folder or a URL.")
     folder = folder_at(destination, mixture.options.storage_options)
     sources = {name: _original(source) for name, source in mixture.sources.items()}
-    if mixture.options.filters or any(one.options.filters for one in mixture.sources.values()):
+    if mixture.options.filters or any(
+        one.options.filters or one.corpus.saved_files or one.corpus.other_files
+        for one in mixture.sources.values()
+    ):
         # A fresh look at the files, as for the other splits.
         jobs = {name: one.job.building_with(one.job.build) for name, one in sources.items()}
         stores = {
-            n: j.store("train", executor) for n, j in jobs.items() if "train" in j.split_ranges
+            n: TokenStore.joined(j.train_stores(executor))
+            for n, j in jobs.items()
+            if "train" in j.split_ranges
         }
         filtering = mixture.filtering(stores, executor)
         for name in stores:

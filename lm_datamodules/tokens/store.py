@@ -186,6 +186,11 @@ class TokenStore:
         checksum, first = digest_of([store.fingerprint for store in stores]), stores[0]
         joined = TokenStore(shards, first.label, checksum, vocab_size=first._vocab_size)
         joined.index_files = [file for store in stores for file in store.index_files]
+        joined.skipped = sum(store.skipped for store in stores)
+        joined.filtered = sum(store.filtered for store in stores)
+        for note in {note for store in stores for note in store.notes}:
+            if note != TRAINED or all(note in store.notes for store in stores if len(store)):
+                joined.notes[note] = sum(store.notes.get(note, 0) for store in stores if len(store))
         return joined
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:

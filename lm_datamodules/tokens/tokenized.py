@@ -12,17 +12,19 @@ from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
-from ..cache import cache_root
+from ..cache import cache_root, digest_of
 from ..errors import UserError
 from ..sources.contents import alphabet_of
 from ..sources.hub import has_other_ranks, once_per_job, patiently
 from ..sources.transform import Transform
+from ..storage import Location
 from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
 from ..tokenization.base import CharTokenizer
 from ..tokenization.loading import snapshot
 from .build import Recipe
 from .corpus import Corpus
 from .encoder import Encoder
+from .file_groups import File, FileGroups
 from .prepare import prepare_store
 from .splits import SplitRange, sample_of, split_ranges_of
 from .store import TokenStore
@@ -92,6 +94,15 @@ class TokenizedCorpus:
         self.say = say
         # What `file_records` gave in the run that this one goes on from.
         self.saved_files: list[Any] = []
+        # Those of that run's other sources, in case this is one of them under a new name.
+        self.other_files: list[list[Any]] = []
+        self.may_restart = False
+        # For a lot of added files: the corpus that they were added to, and their group's number.
+        self.first, self.group = self, 0
+        self._files: FileGroups | None = None
+        self._saved: list[Any] = []
+        self._added: list[TokenizedCorpus] = []
+        self._train: tuple[list[TokenStore], list[Any]] | None = None
         self.cache = cache_root(settings.cache_dir)
         self.build: Builder = partial(_in_cache, self.cache)
         self._make_corpus = make_corpus
@@ -152,6 +163,11 @@ class TokenizedCorpus:
     def refresh(self, lists_again: bool) -> None:
         """The files, or the repository's commit, may have changed since this object last looked."""
         self._stores = {key: store for key, store in self._stores.items() if store.is_temporary}
+        self._train = None
+        if lists_again:
+            self._files, self._added = None, []
+        for added in self._added:
+            added.refresh(lists_again=False)
         for name in (
             ("corpus", "sources", "split_ranges", "tokenizer", "encoder") if lists_again else ()
         ):
@@ -161,8 +177,31 @@ class TokenizedCorpus:
         """A fresh look at the same corpus, whose stores `build` makes in place of the cache."""
         job = copy.copy(self)
         job.refresh(lists_again=True)
-        job.build = build
+        job.build, job.first = build, job
         return job
+
+    def own_files(
+        self, find: Callable[[], dict[str, list[Any]]], path_of: Callable[[Any], Location]
+    ) -> dict[str, list[Any]]:
+        """Of the files that `find` lists by split, those of this group."""
+        if self._files is None:
+            found = {s: [File.of(one, path_of(one)) for one in some] for s, some in find().items()}
+            self._files, self._saved = (
+                FileGroups(found, self.saved_files, self.cache),
+                self.saved_files,
+            )
+            for saved in self.other_files:
+                if not (files := FileGroups(found, saved, self.cache)).changes:
+                    self._files, self._saved = files, saved
+            for note in self._files.notes:
+                self.say(note)
+        group = self._files.groups[0] | self._files.groups[self.group]
+        return {split: [file.item for file in files] for split, files in group.items()}
+
+    @property
+    def has_some_files(self) -> bool:
+        """Whether `own_files` leaves any out."""
+        return self._files is not None and self._files.groups != [self._files.found]
 
     def markers(self, with_eos: bool = True) -> tuple[int | None, int | None]:
         """The ids to put before and after each document."""
@@ -180,7 +219,12 @@ class TokenizedCorpus:
         return tokenizer.bos_id if add_bos else None, tokenizer.eos_id if add_eos else None
 
     def store(self, split: str, executor: Executor | None = None) -> TokenStore:
-        """Open the split, building what the cache lacks."""
+        """Open the split as it was at the run's start, building what the cache lacks."""
+        if self.sources and self._files and self._files.changes and self.has_some_files:
+            self.train_stores(executor)  # which settles what the files of the start are
+        return self._store(split, executor)
+
+    def _store(self, split: str, executor: Executor | None) -> TokenStore:
         settings, split_range = self.settings, self.split_ranges[split]
         is_cut = not split_range.is_whole and self.corpus._cuts_tokens(settings.split_by)
         limit, is_sampled = settings.max_train_tokens, self.samples
@@ -204,17 +248,73 @@ class TokenizedCorpus:
                 'limit_by="sample" to draw them from the whole split.'
             )
         may_be_empty = self.corpus._is_split if split_range.is_whole else settings.edition == 1
-        if not len(store) and (split == "train" or not may_be_empty):
+        if not len(store) and not self.group and (split == "train" or not may_be_empty):
             raise self._empty(split, store.label, executor)
         return store
 
     def train_stores(self, executor: Executor | None = None) -> list[TokenStore]:
         """The training tokens of each group of files: see `file_records`."""
-        return [self.store("train", executor)]
+        return self._trained(executor)[0]
 
     def file_records(self) -> list[Any]:
         """Plain values for each group of files: those of the run's start, then each lot added."""
-        return []
+        return self._trained(None)[1]
+
+    def _trained(self, executor: Executor | None) -> tuple[list[TokenStore], list[Any]]:
+        if self._train is None:
+            stores = self._as_saved(executor) if self.sources and self._files else None
+            stores = stores or [self._store("train", executor)]
+            tokens = [store.fingerprint for store in stores]
+            self._train = stores, self._files.records(tokens) if self._files else []
+        return self._train
+
+    def _as_saved(self, executor: Executor | None) -> list[TokenStore] | None:
+        """Each group's tokens, checked against its record. None if all files are now one group."""
+        files, saved, stores = self._files, self._saved, list[TokenStore]()
+        assert files is not None
+        may_restart = self.may_restart or not self.saved_files
+        is_same = files.is_complete
+        for number in range(len(files.groups) if is_same else 0):
+            stores.append(self._next_store(stores, executor))
+            if number >= len(saved) or digest_of(stores[-1].fingerprint) == saved[number]["tokens"]:
+                continue
+            # If no file is the cause, the run's plan will say what is.
+            if may_restart or files.changes or files.touched or number:
+                is_same = False
+                break
+            saved = []
+        if is_same:
+            return stores
+        if not may_restart and (len(saved) > 1 or not files.changes):
+            raise files.error()
+        self.refresh(lists_again=True)
+        self._files, self._saved, self._stores = FileGroups(files.found, [], self.cache), [], {}
+        # The same text may have been divided into other files.
+        if (
+            may_restart
+            or digest_of(self._store("train", executor).fingerprint) == saved[0]["tokens"]
+        ):
+            return None
+        self.refresh(lists_again=True)
+        raise files.error()
+
+    def _next_store(self, before: list[TokenStore], executor: Executor | None) -> TokenStore:
+        """The tokens of the group after those, within what they leave of the limit."""
+        if not before:
+            return self._store("train", executor)
+        limit = self.settings.max_train_tokens
+        if limit is not None and (limit := limit - sum(map(len, before))) <= 0:
+            self.say("has reached max_train_tokens, so the files that were added are not read.")
+            return before[0].select([])
+        if len(self._added) < len(before):
+            job = TokenizedCorpus(self._make_corpus, copy.copy(self.settings), {}, self.say)
+            job.first, job.group, job.build, job._files = self, len(before), self.build, self._files
+            job.settings.max_train_tokens, job.split_ranges = limit, self.split_ranges
+            if self.settings.tokenizer is not None:
+                job.tokenizer = self.tokenizer
+            self._added.append(job)
+            job.sources  # noqa: B018 (a corpus learns what its files are as it lists them)
+        return self._added[len(before) - 1]._store("train", executor)
 
     def _by_position(self, whole: TokenStore, split_range: SplitRange) -> TokenStore:
         if not self.corpus._keeps_records or not len(whole):
@@ -226,7 +326,7 @@ class TokenizedCorpus:
     def _first(self, store: TokenStore, limit: int) -> TokenStore:
         if not self.corpus._keeps_records or len(store) == limit:
             return store.view(0, limit)
-        if not (stop := store.document_at(limit)[0]):
+        if not (stop := store.document_at(limit)[0]) and not self.group:
             raise UserError(
                 f"The first record of {store.label} is over the limit of {limit:,} tokens. "
                 "Raise max_train_tokens= or max_eval_tokens=."
