@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ def start(name: str, folder: Path, state: dict[str, Any]) -> dict[str, Any]:
     before = sum(os.times()[:4])
     data = TextFilesDM(folder / "text", tokenizer="openai-community/gpt2", cache_dir=folder / "c")
     data.load_state_dict(state)
+    with ThreadPoolExecutor(1) as executor:  # in this process, so that all its time counts
+        data.prepare_data(executor)
     data.setup("fit")
     next(data.iter_batches())
     print(f"{name}: {sum(os.times()[:4]) - before:.2f} s", flush=True)

@@ -18,7 +18,7 @@ from ..tokens.manifest import MANIFEST
 from . import PROGRAM
 from .cache import add_cache_option
 
-_JSON_FOLDERS = ("alphabets", "checked", "contents", "listings", "overlap")
+_JSON_FOLDERS = ("alphabets", "checked", "contents", "files", "listings", "overlap")
 
 
 def main(argv: list[str]) -> None:

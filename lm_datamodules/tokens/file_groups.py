@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cache import digest_of, read_json, write_json
+from ..cache import build_lock, digest_of, read_json, write_json
 from ..errors import UserError
 from ..reporting import counted, printable
 from ..storage import Location
@@ -70,8 +70,8 @@ class FileGroups:
                 content = {"format": 1, "files": listed, "times": [file.time for file in files]}
                 with suppress(OSError, UserError):  # a read-only cache still serves
                     if read_json(path := self._folder / f"{digest}.json") != content:
-                        self._folder.mkdir(parents=True, exist_ok=True)
-                        write_json(path, content)
+                        with build_lock(path):
+                            write_json(path, content)
             records.append(record)
         return records
 
