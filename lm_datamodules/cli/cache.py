@@ -24,7 +24,6 @@ from . import PROGRAM
 
 _KEY = re.compile("[0-9a-f]{24}")
 _SMALL_FOLDERS = {
-    "files": "the lists of runs' files, which tell added ones from the rest",
     "alphabets": 'the characters of corpora, for "char"',
     "downloads": "files from outside the Hub",
     "listings": "file lists of Hub repositories, which offline runs need, and checks of files",

@@ -106,7 +106,7 @@ def test_the_files_of_the_real_tools(shared, expected, cache):
         else:
             with pytest.raises(UserError, match="where documents end"):
                 whole(path, **options, chunking=ISOLATED).setup()
-    assert not list(cache.iterdir())
+    assert [folder.name for folder in cache.iterdir()] == ["files"]
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=8), st.integers(2, 7))
