@@ -179,7 +179,8 @@ class SourceOrder:
         described = self.describe()
         if is_edited:  # other documents may leave other rows with no target
             described["drop_targetless_rows"] = saved.get("drop_targetless_rows")
-        if changes := differences(saved, described):
+        changes = differences(saved, described)
+        if changes := changes or ["files (some are gone)"] * (now.groups < past[-1].groups):
             if turn:
                 self.restarts += saved["seed"] == self.seed
                 self.tokens_offset += turn * saved["seq_len"]

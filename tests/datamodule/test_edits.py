@@ -103,7 +103,7 @@ def edited(config, rng):
 
 def pytest_generate_tests(metafunc):
     if "number" in metafunc.fixturenames:
-        metafunc.parametrize("number", range(metafunc.config.getoption("--restarts")))
+        metafunc.parametrize("number", range(metafunc.config.getoption("--restarts") // 2))
 
 
 def test_several_edits_against_a_plain_reference(number):

@@ -102,8 +102,7 @@ def test_a_removed_or_edited_file_is_named(folder, name, edit):
         file.unlink()
     with pytest.raises(UserError, match=rf"{name}\.jsonl.*Exclude"):
         run(make(folder, state))
-    if (name, edit) != ("c", "remove"):
-        assert len(run(make(folder, state, on_data_change="restart"))["order"]["files"]) == 1
+    assert len(run(make(folder, state, on_data_change="restart"))["order"]["files"]) == 1
 
 
 def test_the_same_text_in_other_files_resumes(folder):
