@@ -172,7 +172,7 @@ class Order:
                 edits += [f"{whose} has {new.added:,} rows of new files"] * (
                     new.groups > old.groups
                 )
-                if new.filters != old.filters or new.groups == old.groups:
+                if new.groups == old.groups or _specs(new) != _specs(old):
                     edits.append(f"{whose} has other filters ({old.rows:,} to {new.rows:,} rows)")
         for one in self._weightings:
             if position and one.position == position:
@@ -247,6 +247,10 @@ class Order:
             if former is not None and is_other:
                 formerly[name] = spare.pop(order.identity["tokens"])
         return formerly
+
+
+def _specs(version: Version) -> list[Any]:
+    return [one[0] for one in version.filters or ()]
 
 
 def _row_shares(shares: dict[str, Fraction], fills: dict[str, Fraction]) -> dict[str, Fraction]:
