@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from math import inf
 
+import numpy as np
 from tabulate import tabulate
 
 from ..datamodule import LMDataModule
@@ -13,6 +14,7 @@ from ..loading.lookup import Steps
 from ..loading.plan import Plan
 from ..loading.segments import EpochSegment
 from ..reporting import counted, printable
+from ..tokens.filtered import FilteredStore
 from .inspect_rows import LEGEND, RowPrinter
 from .run_config import RunConfig
 from .run_plan import limits_before, read_plan
@@ -100,7 +102,8 @@ def describe_text(run: RunConfig, data: LMDataModule, text: str, most: int | Non
     yield from notes + limits_before(run, inf, inf, "any later steps named here")
     steps = Steps(plan)
     for source, rows in plan.dataset.by_source.items():
-        store = rows.store
+        # With what filters drop, which earlier steps may have seen.
+        store = (kept := FilteredStore.of(rows.store)).whole
         spans, is_all = find_text(text, tokenizer, store)
         count = f"{'' if is_all else 'at least '}{counted(len(spans), 'time')}"
         yield printable(f"{source or store.label}: found {count}.")
@@ -110,8 +113,9 @@ def describe_text(run: RunConfig, data: LMDataModule, text: str, most: int | Non
             around = tokenizer.decode(
                 store.read(max(0, start - _CONTEXT), stop + _CONTEXT).tolist()
             )
-            yield printable(f"  {document}token {start:,}: {around!r}")
-            seen = steps.sightings(source, [start], stop - start, _RUN, _STEPS + 1)
+            dropped = "" if kept.kept_in(np.array(stop - 1), 1) else " (dropped by a filter)"
+            yield printable(f"  {document}token {start:,}{dropped}: {around!r}")
+            seen = steps.sightings(source, [start], stop - start, _RUN, _STEPS + 1, is_whole=True)
             shown = [
                 f"{one.step}" + " (a part)" * (one.stop - one.start < stop - start)
                 for one in seen[:_STEPS]

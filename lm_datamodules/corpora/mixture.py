@@ -1,6 +1,7 @@
 """A weighted mixture of corpora."""
 
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
@@ -70,7 +71,7 @@ class MixtureDM(LMDataModule):
         vars(self)["sources"] = named if isinstance(self.sources, Mapping) else [*named.values()]
         self._merged = {name: self._merge(name, source) for name, source in named.items()}
         super()._configure()
-        checked_weights(serialize(self.weights), [*named])
+        self._exact_weights()
         if self.epoch_rows is not None:
             vars(self)["epoch_rows"] = whole_number("epoch_rows", self.epoch_rows)
         self._seen = self._stamp()
@@ -108,12 +109,16 @@ class MixtureDM(LMDataModule):
         sources = {
             name: source._as_source(self._merged[name], self, name) for name, source in named
         }
-        weights = checked_weights(serialize(self.weights), [*sources])
+        weights = self._exact_weights()
         return Mixture(sources, self._options, self._log, weights, int(self.epoch_rows or 0))
 
     @property
     def _named_tokenizer(self) -> Any:
         return next(filter(None, (options.tokenizer for options in self._merged.values())), None)
+
+    def _exact_weights(self) -> dict[str, Fraction] | None:
+        """With stages, the plan checks that those which are still to run name every source."""
+        return checked_weights(serialize(self.weights), [*self._merged], bool(self._options.stages))
 
     def _stamp(self) -> object:
         """It changes with an edit in place, which no assignment announces."""

@@ -40,14 +40,13 @@ class FetchingFit(EpochFit):
         self.steps_taken, self._fetched, self._used = state.cursor.step, 0, 0
         super().restore(state)
 
-    def start_epoch(self, ranks: int, batch_size: int) -> int:
+    def start_epoch(self, ranks: int, batch_size: int) -> None:
         # A call that ran out of batches ended the last epoch with no step.
         self._used = self._fetched
         self.steps_taken, self._fetched, self._used = self.step, 0, 0
-        length = super().start_epoch(ranks, batch_size)
+        super().start_epoch(ranks, batch_size)
         self._accumulation = self.trainer.accumulate_grad_batches
-        self._left_in_epoch, self._resumed_index = length - self._resumed_index, 0
-        return length
+        self._left_in_epoch, self._resumed_index = self.length - self._resumed_index, 0
 
     def _follow_trainer(self) -> None:
         if (steps := internals.steps_taken(self.trainer)) == self._trainer_steps:

@@ -28,6 +28,8 @@ class Fit(ABC):
     def __init__(self, trainer: Any, plan: Plan) -> None:
         self.trainer, self._plan = trainer, plan
         internals.add_callback(trainer, _FitHooks).fit = self
+        # Of the epoch that was planned last, in Lightning's count.
+        self.length = 0
         # Whether the steps that the Trainer has taken are known to the plan.
         self._has_history = self._resumes_mid_epoch = False
 
@@ -58,8 +60,8 @@ class Fit(ABC):
         """
 
     @abstractmethod
-    def start_epoch(self, ranks: int, batch_size: int) -> int:
-        """Plan the epoch that is about to start, and return its length in Lightning's count."""
+    def start_epoch(self, ranks: int, batch_size: int) -> None:
+        """Plan the epoch that is about to start."""
 
     def nominal_length(self, ranks: int, batch_size: int) -> int:
         """What Lightning checks its intervals against, before the first epoch is planned."""
@@ -126,7 +128,7 @@ class EpochFit(Fit):
         place, accumulation = self._place(cursor, pace, checkpoint), state.segments[-1].accumulation
         internals.rewrite_counters(self.trainer, checkpoint, *place, accumulation)
 
-    def start_epoch(self, ranks: int, batch_size: int) -> int:
+    def start_epoch(self, ranks: int, batch_size: int) -> None:
         trainer, plan = self.trainer, self.plan
         # A schedule sets it in a hook that Lightning leaves out when it resumes mid-epoch.
         trainer.accumulate_grad_batches = _accumulation_in(trainer, epoch := trainer.current_epoch)
@@ -146,9 +148,9 @@ class EpochFit(Fit):
         self._resumes_mid_epoch = self._owes_epoch_end = False
         if (index := self._first_index(plan.cursor(step), pace)) == 0:
             internals.start_epoch_afresh(trainer)
-        internals.resize_epoch(trainer, length := index + plan.batches_left(step))
+        self.length = index + plan.batches_left(step)
+        internals.resize_epoch(trainer, self.length)
         internals.cap_batch_size_search(trainer, plan.order.epoch_rows // ranks)
-        return length
 
     def _pace(self, ranks: int, batch_size: int, accumulation: int | None = None) -> Pace:
         trainer, order = self.trainer, self._plan.order
@@ -180,20 +182,21 @@ class FitSampler(EpochSampler):
     def __init__(self, fit: Fit, batch_size: Callable[[], int], ranks: Callable[[], Ranks]) -> None:
         super().__init__(fit.plan, batch_size(), ranks, Epochs())
         self.fit, self._batch_size = fit, batch_size
-        self._length: int | None = None
+        self._is_trained_on = False
 
     def __len__(self) -> int:
-        return self._length or self.fit.nominal_length(self.num_replicas, self.batch_size)
+        planned = self.fit.length if self._is_trained_on else 0
+        return planned or self.fit.nominal_length(self.num_replicas, self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
         if not internals.is_training_on(self.fit.trainer, self):
             super().set_epoch(epoch)
             return
-        self.batch_size = self._batch_size()
-        self._length = self.fit.start_epoch(self.num_replicas, self.batch_size)
+        self.batch_size, self._is_trained_on = self._batch_size(), True
+        self.fit.start_epoch(self.num_replicas, self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._length is None:
+        if not self._is_trained_on:
             yield from super().__iter__()
             return
         steps = self.fit.rest_of_epoch(self.rank, self.num_replicas, self.batch_size)

@@ -489,8 +489,7 @@ class LMDataModule(Arguments, LightningDataModule):
             own = replace(options, tokenizer=options.tokenizer or usual, edition=edition)
             made = DataSource(self.make_corpus, own, owner._tokenizers, self._log)
             made.corpus.saved_files = owner._saved_files.get(name, [])
-            if name not in owner._saved_files:
-                made.corpus.other_files = [*filter(None, owner._saved_files.values())]
+            made.corpus.other_files = [*filter(None, owner._saved_files.values())]
             made.corpus.may_restart = owner._options.on_data_change == "restart"
             return made
 

@@ -80,7 +80,7 @@ class StagedFit(Fit):
         batches = sum(one.steps * one.accumulation for one in self._plan.stages)
         return max(1, batches, interval if isinstance(interval, int) else 0)
 
-    def start_epoch(self, ranks: int, batch_size: int) -> int:
+    def start_epoch(self, ranks: int, batch_size: int) -> None:
         trainer = self.trainer
         if trainer.global_step and not self._has_history:
             self._check_history()
@@ -94,10 +94,9 @@ class StagedFit(Fit):
             steps = range(self.step, steps.stop)
             internals.start_epoch_afresh(trainer)
         self._resumes_mid_epoch = False
-        length = min(len(steps) * accumulation, int(trainer.fast_dev_run) or sys.maxsize)
-        internals.resize_epoch(trainer, length)
+        self.length = min(len(steps) * accumulation, int(trainer.fast_dev_run) or sys.maxsize)
+        internals.resize_epoch(trainer, self.length)
         self._validate(False)
-        return length
 
     def on_start(self) -> None:
         if not hasattr(self.trainer.lightning_module, "_counts_only_targets"):

@@ -37,19 +37,25 @@ class Steps:
         self._segments = [(one, range(*b)) for one, b in zip(segments, bounds, strict=True)]
 
     def sightings(
-        self, source: str, starts: list[int], length: int, n: int, most: int
+        self, source: str, starts: list[int], length: int, n: int, most: int, is_whole: bool = False
     ) -> list[Sighting]:
-        """The first `most` rows with `n` tokens of it or, if it is cut smaller, its most."""
-        return list(islice(self._sightings(source, np.array(starts), length, n), most))
+        """The first `most` rows with `n` tokens of it or, if it is cut smaller, its most.
 
-    def _sightings(self, source: str, starts: Ints, length: int, n: int) -> Iterator[Sighting]:
+        With `is_whole`, `starts` are in the source's tokens before any filter.
+        """
+        kept = FilteredStore.of(self._plan.dataset.by_source[source].store)
+        originals = np.array(starts) if is_whole else kept.original(starts)
+        return list(islice(self._sightings(source, starts, originals, length, n), most))
+
+    def _sightings(
+        self, source: str, starts: list[int], originals: Ints, length: int, n: int
+    ) -> Iterator[Sighting]:
         plan, own = self._plan, self._plan.order.sources[source]
         if not (self._segments and own.pass_rows):
             return
         origin = min(one.cursor(one.step).position for one, _ in self._segments)
         first = int(own.passes(plan.order.turns(max(0, origin - 1))[source]))
         current = plan.dataset.by_source[source]
-        originals = FilteredStore.of(current.store).original(starts)
 
         @cache
         def pieces(at: int, is_added: bool, pass_: int) -> Ints:
@@ -78,7 +84,7 @@ class Steps:
                 enough = min(n, max((stop - start for _, start, stop in parts), default=0))
                 for step, start, stop in parts:
                     if stop - start >= enough:
-                        yield Sighting(step, begin + start, begin + stop, int(starts[place]))
+                        yield Sighting(step, begin + start, begin + stop, starts[place])
 
 
 def _pieces(dataset: SourceRows, pass_: int, starts: Ints, length: int, n: int) -> Ints:

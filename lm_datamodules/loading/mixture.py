@@ -142,7 +142,7 @@ class Mixture:
         stages = filled_in(self.options.stages or (), self.options.seq_len, None)
         given = [checked_weights(s.weights, [*self.sources], True) or self.weights for s in stages]
         given = given or [self.weights]
-        return frozenset(name for name in self.sources if all(w and not w[name] for w in given))
+        return frozenset(name for name in self.sources if all(w and not w.get(name) for w in given))
 
     def refresh(self, lists_again: bool) -> None:
         for source in self.sources.values():
@@ -215,7 +215,7 @@ class Mixture:
         orders, filters = {}, self._filters()
         groups = {name: one.corpus.train_stores() for name, one in self.sources.items()}
         for name, rows in dataset.by_source.items():
-            if name and not len(rows) and (not self.weights or self.weights[name]):
+            if name and not len(rows) and (not self.weights or self.weights.get(name)):
                 raise UserError(
                     f'Source "{name}" is too short for one row of seq_len={self.options.seq_len}. '
                     "Lower seq_len, or take it out."

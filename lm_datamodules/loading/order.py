@@ -140,7 +140,8 @@ class Order:
 
     def shares(self, weights: Any, is_past: bool = False) -> Shares | None:
         """A stage's weights or, with None, the order's own. One corpus alone has none."""
-        if (exact := checked_weights(weights, list(self.sources), is_past)) is None:
+        given = self._weights and {name: str(weight) for name, weight in self._weights.items()}
+        if (exact := checked_weights(weights or given, list(self.sources), is_past)) is None:
             return None if "" in self.sources else self.usual
         return {name: str(share) for name, share in normalized(exact).items() if share}
 
@@ -278,10 +279,9 @@ def checked_weights(
     if weights is None:
         return None
     try:
-        if is_past and isinstance(weights, Mapping):
-            weights = {**dict.fromkeys(names, 0), **weights}
-        elif is_past:
-            weights = [*weights, *[0] * (len(names) - len(weights))]
+        if is_past:
+            named = weights if isinstance(weights, Mapping) else names[: len(weights)]
+            names = [name for name in names if name in named] or names
         values = [weights[name] for name in names] if isinstance(weights, Mapping) else weights
         exact = [Fraction(str(value)) for value in values]
         if len(weights) == len(names) and min(exact) >= 0 and any(exact):

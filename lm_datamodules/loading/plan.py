@@ -29,8 +29,9 @@ class Plan:
 
     def __init__(self, dataset: RowDataset, options: Options) -> None:
         self.dataset, self.options, self.skips = dataset, options, sorted(options.skip_steps)
+        self._length = sum(int(stage.tokens) for stage in options.stages or ())
         self.order, self._told = self._fresh_order(), set[str]()
-        self._start_at(DataState(staged=Staged() if options.stages else None))
+        self._start_at(DataState(staged=Staged(length=self._length) if options.stages else None))
 
     def restore(self, state: DataState, may_restart: bool = False) -> None:
         """Go on from `state`, if it is for this data."""
@@ -58,6 +59,9 @@ class Plan:
                 state = replace(state, cursor=cursor, staged=state.staged._replace(position=0))
             else:
                 state = DataState({}, cursor, [], state.tokens_seen)
+        was = state.staged.length if state.staged else 0
+        if state.staged:
+            state = replace(state, staged=state.staged._replace(length=self._length))
         self._start_at(state)
         position = state.cursor.position
         # The devices have no say in which stage comes next.
@@ -65,6 +69,8 @@ class Plan:
         if ahead or not state.staged:
             self.order.reweigh([(position, ahead[0].weights if ahead else self.order.shares(None))])
         edits = self.order.edits_at(step, position) + edits_between(state.stages, ahead)
+        if was and was != self._length:
+            edits.append(f"the stages go from {was:,} to {self._length:,} tokens")
         if edits and step:
             self._tell(f"From step {step:,}, at token {state.tokens_seen:,}: {'; '.join(edits)}.")
         for name, turn in self.order.turns(position).items():

@@ -1,7 +1,7 @@
 """One source's own order: pass after pass over its rows, which an edit to a live run may change."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -155,7 +155,7 @@ class SourceOrder:
             "restarts": self.restarts,
             "tokens_offset": self.tokens_offset,
             "passes_offset": self.passes_offset,
-            "versions": [*map(asdict, self.versions)] if is_edited else None,
+            "versions": [dict(vars(one)) for one in self.versions] if is_edited else None,
             "files": self.files,
         }
         kept = {key: value for key, value in history.items() if value}

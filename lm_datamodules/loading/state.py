@@ -35,6 +35,8 @@ class Staged(NamedTuple):
     position: int = 0
     # The tokens that were trained on before there were stages.
     credit: int = 0
+    # The tokens of all the stages, as they were last given.
+    length: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class DataState:
         saved |= {"tokens_offset": self.tokens_offset, "staged": None}
         if (staged := self.staged) is not None:
             stages = [{key: getattr(one, key) for key in _STAGE} for one in self.stages]
-            saved["staged"] = {"position": staged.position, "credit": staged.credit, "legs": stages}
+            saved["staged"] = staged._asdict() | {"legs": stages}
         return saved
 
     @classmethod
@@ -107,7 +109,7 @@ class DataState:
         if (staged := saved["staged"]) is not None:
             long = _seq_len(saved["order"])
             segments += [StageSegment(**one, long=long) for one in staged["legs"]]
-            staged = Staged(staged["position"], staged["credit"])
+            staged = Staged(staged["position"], staged["credit"], staged.get("length", 0))
         cursor = Cursor(*map(saved.__getitem__, _CURSOR))
         return cls(saved["order"], cursor, segments, saved.get("tokens_offset", 0), staged)
 

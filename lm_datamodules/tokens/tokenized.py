@@ -289,11 +289,10 @@ class TokenizedCorpus:
             raise files.error()
         self.refresh(lists_again=True)
         self._files, self._saved, self._stores = FileGroups(files.found, [], self.cache), [], {}
-        # The same text may have been divided into other files.
-        if (
-            may_restart
-            or digest_of(self._store("train", executor).fingerprint) == saved[0]["tokens"]
-        ):
+        # The same text may have been divided into other files, or have been another source's.
+        known = [saved[0], *(one[0] for one in self.other_files if len(one) == 1)] if saved else []
+        tokens = digest_of(self._store("train", executor).fingerprint)
+        if may_restart or any(record["tokens"] == tokens for record in known):
             return None
         self.refresh(lists_again=True)
         raise files.error()

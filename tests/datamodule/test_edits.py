@@ -187,6 +187,30 @@ def fit(data, steps, resume=None, save="a.ckpt"):
     return dict(model.seen)
 
 
+def test_an_epoch_ends_where_its_pass_does():
+    write("a", "m")
+    config = Config(Packed(), False, False)
+    fit(config.data(batch_size=1), 3)
+    data = replace(config, excluded=(2, 5, 9)).data(batch_size=1)
+    quiet_trainer(max_epochs=2).fit(model := Logged(), data, ckpt_path="a.ckpt")
+    assert 3 + len(model.seen) == config.rows("m").total() + len(data.train_dataset)
+
+
+def test_a_new_source_needs_no_weight_in_the_past():
+    write("a", "m"), write("b", "m")
+
+    def data(names, weights=None):
+        stages = [Stage(48, 24), Stage(96, weights=weights)]
+        sources = {name: TextFilesDM(name) for name in names}
+        return MixtureDM(sources, {"a": 1}, stages=stages, batch_size=2, **OPTIONS)
+
+    fit(data("a"), 3)
+    assert len(fit(data("ab", {"a": 1, "b": 1}), -1, "a.ckpt", "b.ckpt")) == 3
+    for resume in ("a.ckpt", None):
+        with pytest.raises(ValueError, match="one number for each of a, b"):
+            fit(data("ab"), -1, resume, "b.ckpt")
+
+
 def test_the_current_stage_changes_from_the_resumed_step(caplog):
     write("a", "m"), write("b", "m"), write("new", "m")
 
@@ -200,7 +224,8 @@ def test_the_current_stage_changes_from_the_resumed_step(caplog):
     with caplog.at_level(logging.INFO, "lm_datamodules"):
         seen = fit(later, -1, "a.ckpt", "b.ckpt")
     assert [line for line in caplog.messages if line.startswith("From")] == [
-        "From step 5, at token 120: the rows are new 100.0%; tokens_per_step goes from 24 to 48."
+        "From step 5, at token 120: the rows are new 100.0%; tokens_per_step goes from 24 to 48; "
+        "the stages go from 528 to 312 tokens."
     ]
     assert (sorted(seen), later.tokens_seen) == ([5, 6, 7, 8], 48 + 264)
     for stages, message in [
@@ -246,6 +271,10 @@ def test_inspect_shows_the_edits_and_any_past_step(capsys, cache):
     for step in (1, 4, 5, 7, 29):
         rows = [line for line in inspect(f"--step={step}").splitlines() if line.startswith("    ")]
         assert [re.sub("⟦.*?⟧|⟪.*?⟫| ", "", row) for row in rows] == seen[step]
+    bad = json.loads(Path("a/m.jsonl").read_text().split("\n")[1])["text"]
+    assert re.search(
+        r"a/m.jsonl:2, token \d+ .dropped by a filter.*\n +at steps", inspect(f"--find={bad}")
+    )
     for step in (2, 4, 8, 12):
         sought = max(seen[step], key=len)
         steps = [n for n in seen if any(sought in row for row in seen[n])]

@@ -83,7 +83,7 @@ def test_one_changed_token_is_noticed_even_under_another_class(path, stopped):
     options = {"tokenizer": "byte", "seq_len": 4, "add_eos": False, "split": (1, 0)}
     assert fit(Renamed(path, batch_size=2, **options), stopped, max_steps=5) == order(path, 5)[3:]
     path.write_text(path.read_text().replace("0020", "0021"))
-    with pytest.raises(ValueError, match="differs .* tokens"):
+    with pytest.raises(ValueError, match="rows.txt was written to"):
         fit(Renamed(path, **options), stopped, max_steps=5)
 
 
