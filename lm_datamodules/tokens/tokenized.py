@@ -190,7 +190,8 @@ class TokenizedCorpus:
                 FileGroups(found, self.saved_files, self.cache),
                 self.saved_files,
             )
-            for saved in self.other_files:
+            is_own = self.saved_files and not self._files.changes
+            for saved in () if is_own else self.other_files:
                 if not (files := FileGroups(found, saved, self.cache)).changes:
                     self._files, self._saved = files, saved
             for note in self._files.notes:
@@ -289,10 +290,9 @@ class TokenizedCorpus:
             raise files.error()
         self.refresh(lists_again=True)
         self._files, self._saved, self._stores = FileGroups(files.found, [], self.cache), [], {}
-        # The same text may have been divided into other files, or have been another source's.
-        known = [saved[0], *(one[0] for one in self.other_files if len(one) == 1)] if saved else []
+        # The same text may have been divided into other files.
         tokens = digest_of(self._store("train", executor).fingerprint)
-        if may_restart or any(record["tokens"] == tokens for record in known):
+        if may_restart or tokens == saved[0]["tokens"]:
             return None
         self.refresh(lists_again=True)
         raise files.error()
