@@ -25,6 +25,10 @@ from .evaluation.perplexity import evaluate_perplexity as evaluate_perplexity
 from .evaluation.result import PerplexityResult as PerplexityResult
 from .evaluation.result import PerplexityResults as PerplexityResults
 from .evaluation.slices import Slice as Slice
+from .evaluation.tasks.evaluate import TasksCallback as TasksCallback
+from .evaluation.tasks.evaluate import evaluate_tasks as evaluate_tasks
+from .evaluation.tasks.result import TaskResult as TaskResult
+from .evaluation.tasks.result import TaskResults as TaskResults
 from .filters import Decontaminate as Decontaminate
 from .filters import Deduplicate as Deduplicate
 from .filters import Exclude as Exclude

@@ -30,6 +30,7 @@ _SMALL_FOLDERS = {
     "overlap": "figures of PerplexityCallback's check_overlap",
     "plans": "row plans of BestFit and PerDocument",
     "signatures": "the MinHash signatures of Deduplicate",
+    "tasks": "the questions of benchmark tasks, and their tokens",
 }
 # Locks, and files that another process may still be writing.
 _NOT_CONTENT = (".lock", ".tmp", ".partial")

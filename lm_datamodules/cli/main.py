@@ -26,6 +26,7 @@ _OWN_COMMANDS = {
     "export": "write a run's tokens to a folder or a bucket",
     "inspect": "show a run's data, or what the model saw at one step",
     "perplexity": "score a model on standard slices",
+    "tasks": "score a model on benchmark tasks",
     "overlap": "find evaluation text in a run's training data",
     "cache": "list the caches, or remove some",
     "verify": "check every byte of an export or a cache entry",

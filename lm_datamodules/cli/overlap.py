@@ -41,7 +41,10 @@ def main(argv: list[str]) -> None:
 
 def _add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--slices", nargs="+", default=["val"], help='Names of slices, "val", "test", or files.'
+        "--slices",
+        nargs="+",
+        default=["val"],
+        help='Names of slices or tasks, "val", "test", or files.',
     )
     parser.add_argument("--n", type=int, default=13, help="The shortest run of words that counts.")
     parser.add_argument("--workers", type=int, default=1, help="Processes that scan.")

@@ -29,7 +29,7 @@ class Report:
     """The finished scores. The files are written after each model, so a crash loses none."""
 
     def __init__(self, args: Namespace) -> None:
-        self.scores: dict[str, PerplexityResults] = {}
+        self.scores: dict[str, Any] = {}
         self._is_single = len(args.models) == 1
         self._is_plain = self._is_single and not (args.reference or args.group_by)
         given = {kind: getattr(args, kind) for kind in _WRITERS}

@@ -225,8 +225,9 @@ class ScoringCallback(Callback, ABC):
             return self._score(scorer, _dev_batches(trainer))
 
     def _log(self, pl_module: LightningModule, metrics: dict[str, float], **options: Any) -> None:
+        shown = self._keys()
         for key, value in metrics.items():
-            pl_module.log(key, value, prog_bar=self._keys()[key], **options)
+            pl_module.log(key, value, prog_bar=shown.get(key, False), **options)
 
     def _of_this_step(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, float]:
         if self._latest is None or self._latest[0] != trainer.global_step:

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from ..errors import UserError
 from ..loading.batches import IGNORED
 from ..model.losses import in_float64, precise_losses
-from ..model.models import Logits, LogitsFn, Model, is_sharded, linear_head
+from ..model.models import Logits, LogitsFn, Model, is_sharded, linear_head, submodules
 
 # Positions by token ids. A CPU's tile stays in its cache, and a GPU's hides the kernel launches.
 _CPU_TILE = (1024, 512)
@@ -175,7 +175,7 @@ class TiledModel:
     """
 
     def __init__(self, model: Model, logits_fn: LogitsFn | None = None) -> None:
-        self._logits = Logits(model, logits_fn)
+        self._model, self._logits = model, Logits(model, logits_fn)
         self._head = None if logits_fn else linear_head(model)
         self._is_sharded = is_sharded(model)
         self._is_checked = False
@@ -187,17 +187,30 @@ class TiledModel:
             return logits.projection.losses(targets)
         return precise_losses(logits, targets)
 
-    def logits(self, inputs: Tensor) -> Tensor:
-        """`DeferredLogits` where they give the same numbers, and otherwise the real ones."""
+    def logits(
+        self, inputs: Tensor, sees: Tensor | None = None, positions: Tensor | None = None
+    ) -> Tensor:
+        """`DeferredLogits` where they give the same numbers, and otherwise the real ones.
+
+        `sees` is `[rows, 1, tokens, tokens]`: whether each token may attend to each other one.
+        """
+        mask = None
+        if sees is not None:
+            # Eager attention adds the mask, and other kernels want it in the weights' type.
+            weights = (w for part in submodules(self._model) for w in part.parameters(False))
+            dtype = next((w.dtype for w in weights if w.is_floating_point()), None)
+            mask = torch.zeros_like(sees, dtype=dtype or torch.float32).masked_fill_(
+                ~sees, -torch.inf
+            )
         if self._head is not None and not self._is_checked:
             self._is_checked = True
             if not self._tiles_agree(self._head, inputs):
                 self._head = None
         if self._head is None:
-            return self._logits(inputs)
+            return self._logits(inputs, mask, positions)
         # Were our head traced by `torch.compile`, training's graphs would change.
         with torch.compiler.set_stance("force_eager"), self._deferring(self._head):
-            return self._logits(inputs)
+            return self._logits(inputs, mask, positions)
 
     def _tiles_agree(self, head: nn.Linear, inputs: Tensor) -> bool:
         # Made-up ids are the same on every rank, and so is the verdict.
@@ -288,11 +301,26 @@ def compare(logits: Tensor, reference: Tensor, targets: Tensor) -> Tensor:
     return found
 
 
-def _tiles(logits: Tensor, row: int, positions: Tensor) -> _Tiles:
+def losses_at(logits: Tensor, targets: Tensor, places: Tensor) -> Tensor:
+    """`[rows, targets, 2]`: each loss, at the target's place, and 1 if it is not the likeliest."""
+    _check_targets(logits, targets)
+    positions, width = _tile_shape(targets.device)
+    found = in_float64(torch.zeros(*targets.shape, 2, device=targets.device))
+    with torch.autocast(targets.device.type, enabled=False):
+        for scored in (targets != IGNORED).nonzero().split(positions):
+            rows, at = scored.T
+            tiles = _tiles(logits, rows.to(logits.device), places[rows, at])
+            softmax = _Softmax(tiles, logits.shape[-1], wanted := targets[rows, at])
+            values = [softmax.losses(0, width), in_float64(softmax.best != wanted)]
+            found[rows.to(found.device), at.to(found.device)] = torch.stack(values, 1)
+    return found
+
+
+def _tiles(logits: Tensor, row: int | Tensor, positions: Tensor) -> _Tiles:
     positions = positions.to(logits.device)
     if _is_deferred(logits):
         return partial(logits.projection.logits, logits.projection.hidden[row, positions])
-    return lambda ids: logits[row, :, ids][positions]
+    return lambda ids: logits[row, positions, ids]
 
 
 class _Softmax:

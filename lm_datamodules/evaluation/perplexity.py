@@ -12,19 +12,17 @@ from pathlib import Path
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from ..cache import cache_root
 from ..errors import UserError, check_flags, whole_number
 from ..lightning_internals import trainer_of
 from ..loading.mixture import mixture_of
 from ..loading.ranks import tell
 from ..model.models import LogitsFn, Model
-from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
+from ..tokenization import Tokenizer, TokenizerLike
 from .callback import ScoringCallback
 from .overlap import warn_of_overlap
 from .protocols import Cut, Protocol, Request, window_length
-from .reference import Teacher
 from .result import PerplexityResult, PerplexityResults, result_of
-from .scorer import Scorer, score
+from .scorer import Scorer, score, scorer_for
 from .slices import DEFAULT_SLICES, SLICES, Slice, SliceLike, as_slice
 from .texts import Origin
 
@@ -82,29 +80,19 @@ def evaluate_perplexity(
             is the one saved with the reference, if there is one.
         allow_other_tokenizer: Take a tokenizer that gives a pretrained model's ids other meanings.
     """
-    if not callable(model):
-        raise UserError(
-            f"model={model!r} cannot be called. Pass a loaded model, such as CausalLM(name)."
-        )
-    teacher = None
-    if reference is not None:
-        teacher = Teacher(
-            reference, reference_tokenizer, "cpu" if callable(reference) else None, logits_fn
-        )
-    elif reference_tokenizer is not None:
-        raise UserError("reference_tokenizer has no use without a reference. Pass reference= too.")
     evaluation = Evaluation(slices, seq_len, max_windows, batch_size, start_with_bos, stride)
     if isinstance(model, LightningModule) and has_c4(
         getattr(trainer_of(model), "datamodule", None)
     ):
         evaluation = evaluation.held_out_from_c4()
-    scorer = Scorer(
+    scorer = scorer_for(
         model,
-        load_tokenizer(tokenizer),
-        cache_root(cache_dir),
+        tokenizer,
+        cache_dir,
+        reference,
+        reference_tokenizer,
         seq_len=evaluation.seq_len,
         logits_fn=logits_fn,
-        reference=teacher,
         allow_other_tokenizer=allow_other_tokenizer,
         device=device,
     )

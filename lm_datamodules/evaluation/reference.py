@@ -31,7 +31,8 @@ from ..tokenization import Tokenizer, TokenizerLike
 from ..tokens import load_shared_tokenizer
 from .head import TiledModel
 
-LogitsOf = Callable[[Tensor], Tensor]
+# Takes the arguments of `TiledModel.logits`.
+LogitsOf = Callable[..., Tensor]
 
 _CHECKPOINT_KEY = "perplexity_start_digest"
 _PASS_A_COPY = "Pass the starting model itself, as in reference=CausalLM(folder)."
@@ -115,9 +116,9 @@ class Teacher(Reference):
         with _moved(self.network, self._device or device):
             own, tiled = device_of(self.network, device), TiledModel(self.network, self._logits_fn)
 
-            def logits_of(inputs: Tensor) -> Tensor:
+            def logits_of(*inputs: Tensor) -> Tensor:
                 with torch.autocast(device.type, enabled=False):
-                    return tiled.logits(inputs.to(own))
+                    return tiled.logits(*(one.to(own) for one in inputs))
 
             with evaluating(self.network, own):
                 yield logits_of
@@ -216,9 +217,9 @@ class StartingWeights(Reference):
         weights = {f"module.{name}": w for name, w in self._like(_tensors(model)).items()}
         caller = _Caller(model, TiledModel(model, self._logits_fn).logits)
 
-        def logits_of(inputs: Tensor) -> Any:
+        def logits_of(*inputs: Tensor) -> Any:
             with torch.compiler.set_stance("force_eager"):
-                return torch.func.functional_call(caller, weights, (inputs,))
+                return torch.func.functional_call(caller, weights, inputs)
 
         yield logits_of
 

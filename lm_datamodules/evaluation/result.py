@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from tabulate import tabulate
@@ -18,6 +18,8 @@ from ..tokenization import Tokenizer
 from .breakdown import Breakdown, GroupScore, Passage, exp
 from .protocols import Cut
 from .windows import Floats
+
+Result = TypeVar("Result", bound=Any)
 
 # The columns of a table for reading, and their formats. Text has none.
 _COLUMNS = {
@@ -38,6 +40,14 @@ _COLUMNS = {
     "seq_len": "d",
     "stride": "d",
     "digest": "",
+    "task": "",
+    "shots": "d",
+    "questions": "s",
+    "metric": "",
+    "value": ".4f",
+    "stderr": ".4f",
+    "difference": "+.4f",
+    "difference_interval": "+.4f",
 }
 # What Markdown could act on. An underscore inside a word is safe.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$@#:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
@@ -143,14 +153,11 @@ class PerplexityResult:
         return str(PerplexityResults({self.slice: self}))
 
 
-class PerplexityResults(dict[str, PerplexityResult]):
-    """A dict of results by slice. `print` shows it as a table."""
-
-    def __str__(self) -> str:
-        return table([vars(result) | {"model": None} for result in self.values()])
+class Results(dict[str, Result]):
+    """A dict of results by name."""
 
     def to_json(self) -> str:
-        """Every field of each result, by slice. JSON has no infinity or NaN, so those are null."""
+        """Every field of each result, by name. JSON has no infinity or NaN, so those are null."""
         plain = {name: _plain(asdict(result)) for name, result in self.items()}
         return json.dumps(plain, indent=2)
 
@@ -164,6 +171,13 @@ class PerplexityResults(dict[str, PerplexityResult]):
             raise UserError(
                 f"{file} cannot be written ({error.strerror}). Pass another."
             ) from error
+
+
+class PerplexityResults(Results[PerplexityResult]):
+    """A dict of results by slice. `print` shows it as a table."""
+
+    def __str__(self) -> str:
+        return table([vars(result) | {"model": None} for result in self.values()])
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The set-up for scoring a model, in a Trainer or with none, on any number of ranks."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from ..cache import cache_root
 from ..errors import UserError
 from ..lightning_internals import call_in_strategy
 from ..loading.batches import IGNORED
@@ -29,14 +31,14 @@ from ..model.models import (
 )
 from ..model.vocabulary import check_vocabulary
 from ..reporting import progress_bar
-from ..tokenization import Tokenizer
+from ..tokenization import Tokenizer, TokenizerLike, load_tokenizer
 from .head import TiledModel, compare
 from .reference import Reference, Teacher
 from .windows import Floats, Ints, Windows
 
 # (inputs, targets) -> the loss of each target, and 0 where it is ignored. With a reference, each
 # target has the four values of `compare`.
-LossFn = Callable[[Tensor, Tensor], Tensor]
+LossFn = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,16 @@ class Share:
     ranks: int = 1
     total: Callable[[Tensor], Tensor] = lambda sums: sums
 
-    def batches(self, count: int, size: int, description: str | None) -> Iterator[Ints]:
+    def batches(
+        self, count: int, size: int, description: str | None, unit: str = "window"
+    ) -> Iterator[Ints]:
         """This rank's indices among `count`, with a progress bar if there is a `description`.
 
         A sharded model hangs unless all ranks call it equally often, so all get as many batches,
         and the last may be empty.
         """
         mine = np.arange(self.rank, count, self.ranks)
-        with progress_bar(description or "", len(mine), "window") as bar:
+        with progress_bar(description or "", len(mine), unit) as bar:
             bar.disable = bar.disable or description is None
             for start in range(0, math.ceil(count / self.ranks), size):
                 yield (indices := mine[start : start + size])
@@ -70,6 +74,7 @@ class Scorer:
         trainer: Its precision, strategy and ranks are used, if the model is in one.
 
     Attributes:
+        networks: The model, and its reference if that is another.
         context: The most positions that both models take, if that is known.
         shows_progress: Whether this process should draw progress bars.
     """
@@ -94,7 +99,9 @@ class Scorer:
         check_vocabulary(model, tokenizer, allow_other_tokenizer, cache)
         datamodule = getattr(trainer, "datamodule", None)
         limits = [context_length(model) or getattr(datamodule, "seq_len", None)]
+        self.networks = [model]
         if isinstance(reference, Teacher):
+            self.networks.append(reference.network)
             reference.check(model, tokenizer, seq_len, cache)
             limits.append(context_length(reference.network))
         self.context: int | None = min(filter(None, limits), default=None)
@@ -135,23 +142,28 @@ class Scorer:
             return call_in_strategy(self._trainer, function, *tensors)
 
     @contextmanager
-    def running(self) -> Iterator[LossFn]:
-        """The models in eval mode. Their modes and devices, and the RNGs, are then put back."""
+    def running(self, measure: Callable[..., Tensor] | None = None) -> Iterator[LossFn]:
+        """The models in eval mode. Their modes and devices, and the RNGs, are then put back.
+
+        `measure(models, inputs, targets, ...)` takes the place of the losses, if it is given.
+        """
         tiled, other = TiledModel(self.model, self._logits_fn), None
         first: list[Tensor] = []
         with evaluating(self.model, self.device), ExitStack() as stack:
             if self.reference is not None:
                 other = stack.enter_context(self.reference.logits(self.model, self.device))
 
-            def forward(inputs: Tensor, targets: Tensor) -> Tensor:
+            def forward(inputs: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
+                if measure is not None:
+                    return measure([tiled.logits, *filter(None, [other])], inputs, targets, *more)
                 if other is None:
                     return tiled.losses(inputs, targets)
                 return compare(tiled.logits(inputs), other(inputs), targets)
 
-            def losses_of(inputs: Tensor, targets: Tensor) -> Tensor:
+            def losses_of(*tensors: Tensor) -> Tensor:
                 if not first:
-                    first.extend([inputs, targets])
-                return self.call(forward, inputs, targets)
+                    first.extend(tensors)
+                return self.call(forward, *tensors)
 
             before = _generator_state(self.device)
             yield losses_of
@@ -162,6 +174,31 @@ class Scorer:
 
     def _precision(self) -> Any:
         return self._trainer.precision_plugin.forward_context() if self._trainer else nullcontext()
+
+
+def scorer_for(
+    model: Model,
+    tokenizer: TokenizerLike,
+    cache_dir: str | os.PathLike[str] | None,
+    reference: str | os.PathLike[str] | Model | None,
+    reference_tokenizer: TokenizerLike | None,
+    logits_fn: LogitsFn | None,
+    **options: Any,
+) -> Scorer:
+    """The scorer for a call with no Trainer, from the user's arguments."""
+    if not callable(model):
+        raise UserError(
+            f"model={model!r} cannot be called. Pass a loaded model, such as CausalLM(name)."
+        )
+    teacher = None
+    if reference is not None:
+        teacher = Teacher(
+            reference, reference_tokenizer, "cpu" if callable(reference) else None, logits_fn
+        )
+    elif reference_tokenizer is not None:
+        raise UserError("reference_tokenizer has no use without a reference. Pass reference= too.")
+    options |= {"logits_fn": logits_fn, "reference": teacher}
+    return Scorer(model, load_tokenizer(tokenizer), cache_root(cache_dir), **options)
 
 
 def score(
@@ -191,10 +228,10 @@ def score(
     return share.total(values).cpu().numpy()
 
 
-def _refuse_dropout(losses_of: LossFn, inputs: Tensor, targets: Tensor) -> None:
+def _refuse_dropout(losses_of: LossFn, inputs: Tensor, targets: Tensor, *more: Tensor) -> None:
     """Score one batch twice, since some models draw numbers that they do not use."""
     first, second = (
-        in_float64(torch.atleast_3d(losses_of(inputs, targets)))[..., :2].sum((0, 1))
+        in_float64(torch.atleast_3d(losses_of(inputs, targets, *more)))[..., :2].sum((0, 1))
         for _ in range(2)
     )
     tolerance = 1e-6 * int((targets != IGNORED).sum())

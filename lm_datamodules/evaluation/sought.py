@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from .letters import END, Alphabet
 from .protocols import Request, document_bounds
 from .scan import Grams
 from .slices import SLICES, Slice, as_slice
+from .tasks.harness import answered
+from .tasks.names import INSTALL, has_harness, is_task, is_yaml
 from .texts import open_text
 from .windows import Ints
 
@@ -32,21 +35,42 @@ class Sought(NamedTuple):
     scored: NDArray[np.bool_] | None = None
 
 
-def slices_in(given: Any) -> list[Slice]:
-    """One text or a list of them: names of slices, "val", "test", files or `Slice` objects."""
+@dataclass(frozen=True)
+class TaskText:
+    """The questions of a benchmark task, each with its right answer."""
+
+    task: str
+
+
+def slices_in(given: Any) -> list[Slice | TaskText]:
+    """One text or a list of them: slices, tasks, "val", "test" or files."""
     is_one = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
     if not (slices := [*map(_as_slice, [given] if is_one else given)]):
-        raise UserError('There is nothing to seek. Pass a slice, "val", "test" or a file.')
+        raise UserError('There is nothing to seek. Pass a slice, a task, "val", "test" or a file.')
     return slices
 
 
-def _as_slice(given: Any) -> Slice:
+def _as_slice(given: Any) -> Slice | TaskText:
+    if isinstance(given, Mapping) and given.keys() == {"task"}:
+        return TaskText(os.fspath(given["task"]))
+    if isinstance(given, TaskText):
+        return given
     if given in ("val", "test"):
         return Slice(given, split=given)
+    # As with slices, a bare name is the task, even if a file has it. "./name" is the file.
+    is_name = isinstance(given, str) and given not in SLICES and not set(given) & set("/*")
+    if is_yaml(given) or (is_name and is_task(given)):
+        return TaskText(os.fspath(given))
     is_path = isinstance(given, str) and (os.path.exists(given) or set(given) & set("./*"))
     if isinstance(given, os.PathLike) or (is_path and given not in SLICES):
         return Slice(f"./{given}" if str(given) in SLICES else str(given), path=given)
-    return as_slice(given)
+    try:
+        return as_slice(given)
+    except UserError as error:
+        if not is_name:
+            raise
+        tasks = "It is no task of lm-eval either" if has_harness() else f"For a task: {INSTALL}"
+        raise UserError(f"{error} {tasks}.") from None
 
 
 def texts_of(
@@ -60,7 +84,9 @@ def texts_of(
 ) -> dict[str, Sought]:
     """Each text's tokens, by name. `held_out` gives the splits of `data`."""
 
-    def read(one: Slice) -> Iterator[tuple[str, Sought]]:
+    def read(one: Slice | TaskText) -> Iterator[tuple[str, Sought]]:
+        if isinstance(one, TaskText):
+            one = Slice(one.task, text=answered(one.task, cache))
         if one.split and one.data in (None, data):
             if not (stores := {s: t for s, t in held_out(one.split).items() if len(t)}):
                 raise UserError(f'There is no "{one.split}" split to seek. Hold some text out.')

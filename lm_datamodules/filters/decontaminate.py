@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..evaluation.letters import END
 from ..evaluation.scan import Grams, blocks, in_tasks
 from ..evaluation.slices import Slice
-from ..evaluation.sought import WORDS, Passages, Sought, slices_in, texts_of
+from ..evaluation.sought import WORDS, Passages, Sought, TaskText, slices_in, texts_of
 from ..loading.filtering import Documents, Filter
 from ..loading.ranks import tell
 from ..tokens.filtered import FilteredStore
@@ -27,7 +27,7 @@ class Decontaminate(Filter):
     in over 10 and over half.
 
     Args:
-        texts: A slice's name, a `Slice`, "val", "test" or a file, or a list of them.
+        texts: A slice's or a task's name, a `Slice`, "val", "test" or a file, or a list of them.
     """
 
     texts: Any
@@ -78,7 +78,7 @@ class Decontaminate(Filter):
         return texts_of(self.texts, documents.held_out, documents.tokenizer, documents.cache)
 
 
-def _plain(one: Slice) -> dict[str, Any]:
+def _plain(one: Slice | TaskText) -> dict[str, Any]:
     """As a mapping, which a checkpoint can hold."""
     return {f.name: value for f in fields(one) if (value := getattr(one, f.name)) is not f.default}
 

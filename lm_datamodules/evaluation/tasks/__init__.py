@@ -1,0 +1,1 @@
+"""Benchmark tasks: lm-evaluation-harness says what to ask and how to grade, and we score."""
