@@ -47,6 +47,7 @@ nav:
       - buckets.md
       - chat.md
       - comparing.md
+      - tasks.md
       - loops.md
       - transformers-trainer.md
       - export.md

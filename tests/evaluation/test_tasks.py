@@ -394,7 +394,8 @@ def test_a_real_task_by_name_needs_the_network_once(hub, shared, monkeypatch):
     from lm_eval.models.huggingface import HFLM
 
     name, folder = "EleutherAI/pythia-14m", Path(tasks.__file__).parent / "blimp"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # In float32, padding alone moves this model's log-likelihoods by over 1e-3.
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
     tokenizer = AutoTokenizer.from_pretrained(name)
     results = evaluate_tasks(model, tokenizer, "blimp_passive_1", limit=20)
     chosen = [question.index for question in results["blimp_passive_1"].by_question]

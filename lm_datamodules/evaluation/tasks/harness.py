@@ -17,11 +17,12 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...cache import digest_of, make_cache_folder, read_json, write_json
 from ...errors import UserError, first_line
 from ...model.models import evaluating
-from .names import is_yaml, manager_for, strings_in
+from .names import manager_for
 
 # The defaults of `lm_eval`: of Python's generator, and of every other.
 _PYTHON_SEED, _SEED = 0, 1234
@@ -95,7 +96,7 @@ def load_tasks(
     """The tasks and the groups that a name or a file stands for. Cached ones read no data."""
     cpu, folder = torch.device("cpu"), cache / "tasks"
     with evaluating(load_tasks, cpu):  # It puts the generators back.
-        manager = manager_for(spec)
+        manager, known_as = manager_for(spec)
         from lm_eval.api.task import ConfigurableTask
 
         download, found = ConfigurableTask.download, {}
@@ -122,7 +123,7 @@ def load_tasks(
         try:
             # A task downloads its data as it is made, and has no option not to.
             with patch.object(ConfigurableTask, "download", download_if_new):
-                loaded = manager.load([os.path.expanduser(spec) if is_yaml(spec) else spec])
+                loaded = manager.load([known_as])
             tasks = {}
             for name, task in loaded["tasks"].items():
                 (key, saved), shots = look_up(task), _shots(task, num_fewshot)
@@ -180,10 +181,13 @@ def _key_of(task: Any, shots: int) -> str:
         return getattr(value, "__dict__", None) or type(value).__name__
 
     config, options = task.config, task.config.dataset_kwargs or {}
-    places = strings_in([config.dataset_path, options.get("data_files"), options.get("data_dir")])
-    patterns = (os.path.expanduser(place) + end for place in places for end in ("", "/**"))
+    places = tree_leaves([config.dataset_path, options.get("data_files"), options.get("data_dir")])
+    patterns = (os.path.expanduser(place) + end for place in places if place for end in ("", "/**"))
     paths = sorted(path for pattern in patterns for path in glob.glob(pattern, recursive=True))
-    files = [(path, (s := os.stat(path)).st_size, s.st_ctime_ns) for path in paths]
+    files = [
+        (path, (s := os.stat(path)).st_size, s.st_ctime_ns)
+        for path in filter(os.path.isfile, paths)
+    ]
     # Where the YAML lies decides nothing.
     settings = json.dumps(vars(config) | {"metadata": _metadata(config)}, default=plain)
     return digest_of([version("lm_eval"), settings, files, shots])

@@ -6,7 +6,7 @@ mention the names in question.
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,13 +32,13 @@ def is_task(name: str) -> bool:
     return has_harness() and bool(_folders_with(name)) and name in _manager([name]).task_index
 
 
-def manager_for(spec: str) -> Any:
-    """A `TaskManager` that can load `spec`. Nothing is downloaded."""
+def manager_for(spec: str) -> tuple[Any, str]:
+    """A `TaskManager`, and the name by which it loads `spec`. Nothing is downloaded."""
     if not has_harness():
         raise UserError(f'The task "{spec}" needs lm-eval. Install it: {INSTALL}.')
     if not is_yaml(spec):
         if is_task(spec):
-            return _manager([spec])
+            return _manager([spec]), spec
         raise UserError(
             f'lm-eval has no task or group "{spec}". Pass a name that `lm-eval ls tasks` lists, '
             "or the path of your own task's .yaml file."
@@ -52,17 +52,17 @@ def manager_for(spec: str) -> Any:
     if not isinstance(config, dict) or not config.keys() & {"task", "group", "include"}:
         raise UserError(f'{spec} is not a task of lm-eval. Give it a "task" or a "group" key.')
     if "group" not in config:
-        return _manager([])
-    return _manager(list(strings_in(config.get("task"))), path.parent)
+        return _manager([]), str(path)
+    return _manager(_members(config.get("task")), path.parent), config["group"]
 
 
-def strings_in(value: object) -> Iterator[str]:
-    """Every string in nested lists and mappings, but for the keys."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from strings_in(item)
+def _members(entry: object) -> list[str]:
+    """The names in a group's list of tasks, which may hold mappings and further lists."""
+    if isinstance(entry, Mapping):
+        entry = [entry.get("group"), entry.get("task")]
+    if isinstance(entry, list):
+        return [name for item in entry for name in _members(item)]
+    return [entry] if isinstance(entry, str) else []
 
 
 def _manager(names: list[str], *own: Path) -> Any:
@@ -77,7 +77,7 @@ def _manager(names: list[str], *own: Path) -> Any:
             manager = TaskManager(include_path=[*folders, *own], include_defaults=False)
             indexed = folders
         entries = filter(None, map(manager.task_index.get, wanted))
-        members = {name for one in entries for name in strings_in((one.cfg or {}).get("task"))}
+        members = {name for one in entries for name in _members(one.cfg)}
         if members <= wanted:
             return manager
         wanted |= members
