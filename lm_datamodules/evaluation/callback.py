@@ -32,15 +32,15 @@ class ScoringCallback(Callback, ABC):
         self,
         *,
         seq_len: int | None,
-        every_n_steps: int | None,
         prefix: str,
-        tokenizer: TokenizerLike | None,
-        logits_fn: LogitsFn | None,
-        cache_dir: str | Path | None,
-        reference: str | Path | Model | None,
-        reference_tokenizer: TokenizerLike | None,
-        reference_device: str | None,
-        allow_other_tokenizer: bool,
+        every_n_steps: int | None = None,
+        tokenizer: TokenizerLike | None = None,
+        logits_fn: LogitsFn | None = None,
+        cache_dir: str | Path | None = None,
+        reference: str | Path | Model | None = None,
+        reference_tokenizer: TokenizerLike | None = None,
+        reference_device: str | None = None,
+        allow_other_tokenizer: bool = False,
     ) -> None:
         self._every_n_steps = (
             None if every_n_steps is None else whole_number("every_n_steps", every_n_steps)

@@ -21,7 +21,7 @@ from lm_datamodules import CausalLM, Decontaminate, TasksCallback, TextFilesDM, 
 from lm_datamodules.errors import UserError
 
 from support import quiet_trainer, sentences
-from support.commands import refusal, run, write_config
+from support.commands import logged, refusal, run, write_config
 from support.processes import run_ranks
 from support.strategies import CpuFSDP
 from support.tokenizers import small_tokenizer
@@ -217,6 +217,13 @@ def test_half_precision_shares_too():
         assert evaluate_tasks(model, "byte", task())["choice"].shares_contexts == shares
 
 
+def test_a_model_that_has_diverged_gets_no_finite_score():
+    model = network()
+    torch.nn.init.constant_(model.lm_head.weight, math.nan)
+    metrics = evaluate_tasks(model, "byte", task("word"))["word"].metrics
+    assert np.isnan([metrics["perplexity"], metrics["bits_per_byte"]]).all()
+
+
 def test_examples_that_questions_share_are_read_once_for_many():
     write_questions(60)
     model, read = network(context=2048), []
@@ -297,8 +304,8 @@ def test_training_goes_on_as_without_it(text_file):
     wanted = evaluate_tasks(model, "byte", task(), 1, reference=module())["choice"]
     assert callback.results["choice"] == wanted
     assert best.best_model_score == pytest.approx(wanted.metrics["acc_norm"])
-    logged = trainer.callback_metrics["tasks/choice/bits_per_byte_difference"]
-    assert logged == pytest.approx(wanted.difference["bits_per_byte"])
+    difference = trainer.callback_metrics["tasks/choice/bits_per_byte_difference"]
+    assert difference == pytest.approx(wanted.difference["bits_per_byte"])
 
 
 def fit_on(ranks, strategy, path, text):
@@ -311,13 +318,13 @@ def fit_on(ranks, strategy, path, text):
     return callback.results, trainer.callback_metrics["tasks/choice/bits_per_byte"].item()
 
 
-@pytest.mark.parametrize(("ranks", "strategy"), [(3, "ddp"), (2, "fsdp")])
+@pytest.mark.parametrize(("ranks", "strategy"), [(2, "ddp"), (3, "ddp"), (2, "fsdp")])
 def test_the_figures_are_the_same_on_any_ranks(ranks, strategy, text_file):
     wanted = evaluate_tasks(module(), "byte", task(), batch_tokens=128)
-    for results, logged in run_ranks(fit_on, ranks, ranks, strategy, task(), text_file):
+    for results, bits in run_ranks(fit_on, ranks, ranks, strategy, task(), text_file):
         assert results == wanted
         assert results["choice"].shares_contexts
-        assert logged == pytest.approx(wanted["choice"].metrics["bits_per_byte"])
+        assert bits == pytest.approx(wanted["choice"].metrics["bits_per_byte"])
 
 
 class NeverTrains(Callback):
@@ -371,11 +378,15 @@ def test_a_bare_name_is_the_task_and_a_path_is_the_file():
 
 
 def test_the_commands(text_file, cache, capsys, monkeypatch):
-    callbacks = [{"class_path": "TasksCallback", "init_args": {"tasks": [task()]}}]
+    callbacks = [
+        {"class_path": "TasksCallback", "init_args": {"tasks": [task()], "every_n_steps": 1}}
+    ]
     arguments = f"{{path: {text_file}, tokenizer: byte, seq_len: 16}}"
     source = f"{{class_path: TextFilesDM, init_args: {arguments}}}"
     run("prepare", write_config(source, callbacks=callbacks))
     monkeypatch.setattr(datasets, "load_dataset", None)
+    run("fit", "--config=run.yaml")
+    assert len(logged("tasks/choice/acc")) == 2
     for steps in (1, 2):
         trainer = quiet_trainer(max_steps=steps)
         trainer.fit(model := module(), datamodule=data(text_file))
@@ -407,6 +418,7 @@ def test_a_real_task_by_name_needs_the_network_once(hub, shared, monkeypatch):
     )
     assert_equal(results, wanted)
     monkeypatch.setattr("socket.socket.connect", None)
+    model.name_or_path = model.config.name_or_path = ""  # Or its own tokenizer would be looked up.
     assert evaluate_tasks(model, tokenizer, "blimp_passive_1", limit=20) == results
     with pytest.raises(UserError, match='"gsm8k" is generative'):
         evaluate_tasks(model, tokenizer, "gsm8k")

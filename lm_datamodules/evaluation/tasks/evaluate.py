@@ -94,29 +94,11 @@ class TasksCallback(ScoringCallback):
         seed: int = 0,
         seq_len: int | None = None,
         batch_tokens: int | None = None,
-        every_n_steps: int | None = None,
         prefix: str = "tasks",
-        tokenizer: TokenizerLike | None = None,
-        logits_fn: LogitsFn | None = None,
-        cache_dir: str | Path | None = None,
-        reference: str | Path | Model | None = None,
-        reference_tokenizer: TokenizerLike | None = None,
-        reference_device: str | None = None,
-        allow_other_tokenizer: bool = False,
+        **options: Any,
     ) -> None:
         self._evaluation = TaskEvaluation(tasks, num_fewshot, limit, seed, seq_len, batch_tokens)
-        super().__init__(
-            seq_len=self._evaluation.seq_len,
-            every_n_steps=every_n_steps,
-            prefix=prefix,
-            tokenizer=tokenizer,
-            logits_fn=logits_fn,
-            cache_dir=cache_dir,
-            reference=reference,
-            reference_tokenizer=reference_tokenizer,
-            reference_device=reference_device,
-            allow_other_tokenizer=allow_other_tokenizer,
-        )
+        super().__init__(seq_len=self._evaluation.seq_len, prefix=prefix, **options)
         self._forests: list[Forest] = []
         self.results = TaskResults()
 
@@ -131,9 +113,10 @@ class TasksCallback(ScoringCallback):
 
     def _keys(self) -> dict[str, bool]:
         asked = self._evaluation
+        shown = asked.groups or asked.tasks
         metrics = {BITS, *(name for task in asked.tasks.values() for name in task.metric_names)}
         return {
-            f"{self._prefix}/{name}/{metric}{end}": name in asked.specs and metric + end == BITS
+            f"{self._prefix}/{name}/{metric}{end}": name in shown and metric + end == BITS
             for name in (*asked.specs, *asked.tasks, *asked.groups)
             for metric in metrics
             for end in ("", "_difference")
@@ -221,7 +204,7 @@ class TaskEvaluation:
                         logging.WARNING,
                     )
                 graded[one.name] = grade_task(self.tasks[one.name], one.questions, scores)
-        common = scorer.provenance() | {"limit": self.limit, "seed": self.seed}
+        common: dict[str, Any] = scorer.provenance() | {"limit": self.limit, "seed": self.seed}
         common |= {"seq_len": forests[0].seq_len, "shares_contexts": runner.shares_contexts}
         common["versions"]["lm_eval"] = version("lm_eval")
         results = TaskResults()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ...cache import digest_of, make_cache_folder
 from ...errors import UserError
@@ -81,7 +82,7 @@ def _encode(pairs: list[tuple[str, str]], tokenizer: Tokenizer) -> list[tuple[In
     ids, offsets = tokenizer.encode_batch(texts)
     bare = {text: ids[a:b] for text, (a, b) in zip(texts, pairwise(offsets), strict=True)}
 
-    def joined(*parts: Sequence[int] | Ints) -> Ints:
+    def joined(*parts: ArrayLike) -> Ints:
         return np.concatenate([np.asarray(part, np.int32) for part in parts])
 
     def in_full(text: str) -> Ints:

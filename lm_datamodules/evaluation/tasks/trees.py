@@ -27,6 +27,8 @@ from .requests import Request
 _WIDTH, _PER_SHARED_TOKEN = 128, 3
 _CPU_BATCH, _ACCELERATOR_BATCH = 2048, 8192
 _PROBED_TARGETS = 16
+# In place of the losses of a call that raised.
+_FAILED = -1.0
 
 
 @dataclass
@@ -157,7 +159,7 @@ class RequestScorer:
             # probe's will come up again.
             if not self._is_probing:
                 raise
-            return torch.full((*targets.shape, 2 * len(models)), torch.nan)
+            return torch.full((*targets.shape, 2 * len(models)), _FAILED)
 
     def _probe(self, forests: Sequence[Forest]) -> None:
         """Score a branch on a plain row, and again behind another branch.
@@ -165,7 +167,10 @@ class RequestScorer:
         The tree is as wide and as deep as any, so that a sliding window shows.
         """
         seq_len, requests = forests[0].seq_len, [r for one in forests for r in one.requests]
-        count, depth = min(_PROBED_TARGETS, seq_len // 4), max(len(r.inputs) for r in requests)
+        count, depth = (
+            min(_PROBED_TARGETS, max(seq_len // 4, 1)),
+            max(len(r.inputs) for r in requests),
+        )
         width = min(max(depth + count, 4 * count, *(f.trees[0].size for f in forests)), seq_len)
         trunk = max(min(depth, width - count) - count, count)
         text = np.resize(np.concatenate([r.inputs for r in requests[:width]]), width + 1)
@@ -181,12 +186,15 @@ class RequestScorer:
         def losses(row: Row, as_tree: bool) -> Floats:
             return self._run([row], as_tree)[-count:, ::2]
 
-        if self._total(np.isnan(right := losses(plain, False)).astype(float)).any():
-            self._width = seq_len  # It may take only whole windows.
-            right = losses(plain, False)
+        for self._width in (0, seq_len):  # A model may take only whole windows.
+            if not self._total(((right := losses(plain, False)) == _FAILED).astype(float)).any():
+                break
+        else:
+            self._width = 0
+            return
         # Other kernels misread such a mask, and on a GPU their error cannot be caught.
         found = filter(None, map(find_transformer, self._scorer.networks))
-        if count and all(one.config._attn_implementation in ("eager", "sdpa") for one in found):
+        if count > 1 and all(one.config._attn_implementation in ("eager", "sdpa") for one in found):
             error, unmasked = (abs(losses(tree, flag) - right).mean(0) for flag in (True, False))
             # Rounding is told from a fault by how wrong the row is with no mask.
             is_rough = "16" in (self._scorer.provenance()["precision"] or "")
