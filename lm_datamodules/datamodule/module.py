@@ -428,7 +428,7 @@ class LMDataModule(Arguments, LightningDataModule):
         """How much of each text is in the training tokens, and where, by the text's name.
 
         Args:
-            slices: A slice's name, a `Slice`, "val", "test" or a file, or a list of them.
+            slices: A slice's or a task's name, a `Slice`, "val", "test" or a file, or a list.
             n: The shortest run of words that counts as a match. A word is five letters or digits.
             executor: Runs the scan. Its workers must see the tokens at the same paths.
         """

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ from .requests import Request
 # requests share.
 _WIDTH, _PER_SHARED_TOKEN = 128, 3
 _CPU_BATCH, _ACCELERATOR_BATCH = 2048, 8192
+# Of its batch's width. A shorter row starts the next batch.
+_LEAST_FILLED = 0.9
 _PROBED_TARGETS = 16
 # In place of the losses of a call that raised.
 _FAILED = -1.0
@@ -121,6 +124,7 @@ class RequestScorer:
         for row in forest.trees if self.shares_contexts else forest.chains:
             if (batch := batches[-1]) and (
                 (len(batch) + 1) * (self._width or batch[0].size) > self._batch_tokens
+                or row.size < _LEAST_FILLED * batch[0].size
             ):
                 batches.append([])
             batches[-1].append(row)
@@ -129,7 +133,7 @@ class RequestScorer:
         for indices in scorer.share.batches(len(batches), 1, title, "batch"):
             # A rank that has run out repeats a row, unscored.
             rows = batches[indices[0]] if len(indices) else batches[-1][-1:]
-            found = self._run(rows, self.shares_contexts)
+            found = self._run(rows, as_trees=any(row.size > len(row.path) for row in rows))
             if len(indices):
                 np.add.at(sums, np.concatenate([one for row in rows for one in row.owners]), found)
         return self._total(sums).reshape(len(sums), -1, 2).swapaxes(0, 1) * [-1, 1]
@@ -186,21 +190,26 @@ class RequestScorer:
         def losses(row: Row, as_tree: bool) -> Floats:
             return self._run([row], as_tree)[-count:, ::2]
 
+        def anywhere(is_so: Any) -> bool:
+            return bool(self._total(is_so.astype(float)).any())
+
         for self._width in (0, seq_len):  # A model may take only whole windows.
-            if not self._total(((right := losses(plain, False)) == _FAILED).astype(float)).any():
+            if not anywhere((right := losses(plain, False)) == _FAILED):
                 break
         else:
             self._width = 0
             return
         # Other kernels misread such a mask, and on a GPU their error cannot be caught.
         found = filter(None, map(find_transformer, self._scorer.networks))
-        if count > 1 and all(one.config._attn_implementation in ("eager", "sdpa") for one in found):
-            error, unmasked = (abs(losses(tree, flag) - right).mean(0) for flag in (True, False))
+        if count < 2 or any(n.config._attn_implementation not in ("eager", "sdpa") for n in found):
+            return
+        error, allowed = abs(losses(tree, True) - right).mean(0), 2e-5
+        if anywhere(~(error <= allowed)):
             # Rounding is told from a fault by how wrong the row is with no mask.
             is_rough = "16" in (self._scorer.provenance()["precision"] or "")
             is_rough |= torch.get_float32_matmul_precision() != "highest"
-            differs = ~(error <= 1e-5 + unmasked * (0.05 if is_rough else 1e-3))
-            self.shares_contexts = not self._total(differs.astype(float)).any()
+            allowed += abs(losses(tree, False) - right).mean(0) * (0.05 if is_rough else 1e-3)
+        self.shares_contexts = not anywhere(~(error <= allowed))
 
 
 def _padded(rows: list[list[Ints]], padding: int, width: int = 0) -> Ints:
