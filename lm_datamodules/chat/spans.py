@@ -190,7 +190,7 @@ def _as_written(text: str) -> Iterator[str]:
 
 class SpanFinder:
     def __init__(self, render: Renderer, with_tools: bool) -> None:
-        self.render, self._edges = render, Edges(render, with_tools)
+        self.render, self.edges = render, Edges(render, with_tools)
         self.omissions = Omissions(render)
         self._skeletons: dict[tuple[str, ...], _Skeleton] = {}
         sought = {a or b for a, b in _SOUGHT.findall(render.source)}
@@ -215,4 +215,4 @@ class SpanFinder:
                 self._skeletons[shape] = skeleton
         if not skeleton or not starts:
             raise unsure("the chat template rewrites the text of a turn")
-        return skeleton.spans(starts, self._edges, self.render.eos)
+        return skeleton.spans(starts, self.edges, self.render.eos)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -15,8 +16,9 @@ import numpy as np
 from ..errors import MissingFileError, UserError, first_line
 from ..tokenization import Tokenizer
 from ..tokenization.located import Located, encode_located
+from ..tokens.record_encoder import BadRecord
 from .layouts import Conversation, Message, bad_record, parse_conversation
-from .renderer import DEFAULT_DAY, Renderer
+from .renderer import DEFAULT_DAY, TAG, Renderer
 from .spans import Span, SpanFinder
 
 # Digits come through trimming, escaping and changes of case. No end of these is also their start.
@@ -101,6 +103,8 @@ def placed(tokens: Located | None) -> Located:
 
 
 _OURS = ("messages", "add_generation_prompt", "strftime_now")
+# Such as <|im_end|>, <end_of_turn> and </s>, but not the </answer> that may be meant as text.
+_CONTROL = re.compile(r"<[^<>\s]*(?:[|｜]|end_of|eo[st](?![a-z]))[^<>\s]*>|</s>")
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,38 @@ class ChatTemplate:
         template = cls(source, with_tools, variables, specials, edition)
         template._finder(Conversation([]))  # A mistake shows now, and not at the first record.
         return template
+
+    def sources(self, tokenizer: Tokenizer) -> dict[str, str]:
+        """By name, as a tokenizer saves them, with `template_kwargs` written in as defaults."""
+        defaults = "".join(
+            f"{{% set {name} = {name} | default({value!r}) %}}{{{{ '' }}}}"
+            for name, value in self.variables.items()
+            if value != tokenizer.special_tokens.get(name, ...) and name.isidentifier()
+        )
+        both = {"default": defaults + self.source, "tool_use": defaults + self.source_with_tools}
+        return both if self.source != self.source_with_tools else {"default": both["default"]}
+
+    def ends_of_turn(self) -> list[str]:
+        """The last tag of a final answer, or else all its closing text, and that of a tool call."""
+        ends, edges = [], self._finder(Conversation([])).edges
+        with suppress(BadRecord):
+            closer = edges.closers[1].strip() or edges.closers[0].strip()
+            ends += (_CONTROL.findall(closer) or TAG.findall(closer) or [closer])[-1:]
+            ends += _CONTROL.findall(edges.call_closers[1])
+        return list(filter(None, ends))
+
+    def check_end_of_turn(self, tokenizer: Tokenizer) -> None:
+        """Refuse a control token that would be trained in pieces, at which nothing can stop."""
+        tags = [*_CONTROL.findall(self.source), *(ends := self.ends_of_turn()[:1])]
+        tags = [
+            t for t in dict.fromkeys(tags) if _CONTROL.match(t) and tokenizer.token_to_id(t) is None
+        ]
+        for end in {*ends} & {*tags}:
+            raise UserError(
+                f"The chat template ends a turn with {end}, which is not a token of "
+                f"{tokenizer.name}, so the model would not learn to stop. Pass "
+                f"special_tokens={json.dumps([*tokenizer.added, *tags], ensure_ascii=False)}."
+            )
 
     def description(self) -> object:
         first = [self.source, self.source_with_tools, dict(self.variables), DEFAULT_DAY]

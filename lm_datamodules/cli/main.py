@@ -24,6 +24,7 @@ _TRAINER_COMMANDS = {
 _OWN_COMMANDS = {
     "prepare": "download and tokenize all that a run needs, so that it runs offline",
     "export": "write a run's tokens to a folder or a bucket",
+    "save": "write a checkpoint as a folder that Transformers loads",
     "inspect": "show a run's data, or what the model saw at one step",
     "perplexity": "score a model on standard slices",
     "tasks": "score a model on benchmark tasks",

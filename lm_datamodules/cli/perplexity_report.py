@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..errors import UserError
-from ..evaluation.result import PerplexityResult, PerplexityResults, table
+from ..evaluation.result import PerplexityResult, PerplexityResults, models_by_slices, table
 from ..reporting import log
 from ..terminal import printable
 
@@ -64,7 +64,7 @@ class Report:
         if not self.scores:
             return
         first = next(iter(self.scores.values()))
-        print(first if self._is_plain else table(_rows(self.scores)))
+        print(first if self._is_plain else _tables(self.scores))
         for name in first:
             if len({results[name].digest for results in self.scores.values()}) > 1:
                 log.info(
@@ -80,7 +80,7 @@ def _write_json(scores: Scores, file: Path) -> None:
 
 
 def _write_markdown(scores: Scores, file: Path) -> None:
-    file.write_text(table(_rows(scores), markdown=True) + "\n", encoding="utf-8")
+    file.write_text(_tables(scores, markdown=True) + "\n", encoding="utf-8")
 
 
 def _write_csv(scores: Scores, file: Path) -> None:
@@ -92,15 +92,30 @@ def _write_csv(scores: Scores, file: Path) -> None:
         writer.writerows(rows)
 
 
+def _tables(scores: Scores, markdown: bool = False) -> str:
+    """Several models on several slices are models by slices, below any figures that this lacks."""
+    rows, slices = _rows(scores), next(iter(scores.values()))
+    if len(scores) == 1 or len(slices) == 1:
+        return table(rows, markdown)
+    windows = {(row["slice"], row.get("digest")) for row in rows}
+    has_more = len(windows) > len(slices) or any(row.get("reference") for row in rows)
+    return "\n\n".join([table(rows, markdown)] * has_more + [models_by_slices(rows, markdown)])
+
+
 def _rows(scores: Scores) -> list[dict[str, Any]]:
-    """One for each model and slice, followed by those of its groups."""
+    """One for each model and slice, followed by those of its groups. The reference comes first."""
+    scored = [(model, result) for model, results in scores.items() for result in results.values()]
+    baselines = {
+        (own.slice, own.digest): (f"{result.reference} (reference)", own)
+        for _, result in scored
+        if (own := result.reference_result)
+    }
     rows = []
-    for model, results in scores.items():
-        for result in results.values():
-            names = {"model": model, "slice": result.slice, "group": None}
-            rows.append(names | vars(result) | names)
-            for group, score in result.by_group.items():
-                rows.append(vars(score) | names | {"group": group})
+    for model, result in [*baselines.values(), *scored]:
+        names = {"model": model, "slice": result.slice, "group": None}
+        rows.append(names | vars(result) | names)
+        for group, score in result.by_group.items():
+            rows.append(vars(score) | names | {"group": group})
     return rows
 
 

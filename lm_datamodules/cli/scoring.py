@@ -29,7 +29,7 @@ from ..storage import NOT_SAVED
 from ..tokenization import Tokenizer, load_tokenizer
 from .perplexity_report import Report
 
-_TOKENIZER_ARGUMENTS = ("tokenizer", "bos_token", "eos_token", "pad_token")
+_TOKENIZER_ARGUMENTS = ("tokenizer", "bos_token", "eos_token", "pad_token", "special_tokens")
 _DTYPES = ("float32", "bfloat16", "float16")
 _NEEDS = {
     "protocol": "text",
@@ -196,6 +196,8 @@ def _saved_tokenizer(class_name: str, arguments: Mapping[str, Any]) -> Tokenizer
     if sources := saved_sources(arguments):
         # A mixture's keywords apply to its sources, which all have the same tokenizer or none.
         shared = {key: arguments[key] for key in _TOKENIZER_ARGUMENTS if arguments.get(key)}
+        added = [own["special_tokens"] for _, own in sources if own.get("special_tokens")]
+        shared |= {"special_tokens": added[0]} if added else {}
         kind, own = max(
             sources, key=lambda one: (bool(one[1].get("tokenizer")), bool(_default_of(one[0])))
         )

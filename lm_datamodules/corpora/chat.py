@@ -110,6 +110,8 @@ class _Chats(Corpus):
     def _encoder(self, job: TokenizedCorpus) -> ChatEncoder:
         data, edition = self.data, job.settings.edition
         template = ChatTemplate.of(job.tokenizer, data.chat_template, data.template_kwargs, edition)
+        if edition > 1:
+            template.check_end_of_turn(job.tokenizer)
         skips_bad = data.on_bad_record == "skip"
         return ChatEncoder(template, data.train_on, job.settings.longest_record, skips_bad)
 

@@ -120,6 +120,10 @@ class MixtureDM(LMDataModule):
         """With stages, the plan checks that those which are still to run name every source."""
         return checked_weights(serialize(self.weights), [*self._merged], bool(self._options.stages))
 
+    @property
+    def _special_tokens(self) -> Sequence[str] | None:
+        return next(filter(None, (one.special_tokens for one in self._merged.values())), None)
+
     def _stamp(self) -> object:
         """It changes with an edit in place, which no assignment announces."""
         edits = {name: (source, source._edits) for name, source in _named(self.sources).items()}

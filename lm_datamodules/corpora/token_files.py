@@ -107,7 +107,7 @@ class TokenFilesDM(LMDataModule):
             raise UserError(
                 "split_seed= does not apply to token files, split by position. Leave it out."
             )
-        for name in ("bos_token", "eos_token", "pad_token"):
+        for name in ("bos_token", "eos_token", "pad_token", "special_tokens"):
             if options.tokenizer is None and getattr(options, name) is not None:
                 raise UserError(f"{name}= needs a tokenizer to look it up in. Pass tokenizer=.")
         if options.tokenizer == "char":
@@ -229,7 +229,7 @@ class ExportedCorpus(Corpus):
         executor: Executor | None,
     ) -> TokenStore:
         own, folder = self.export.manifest.tokenizer, self.export.folder
-        if own and job.tokenizer.digest != own.digest:
+        if own and own.digest not in (job.tokenizer.digest, job.tokenizer.base_digest):
             raise UserError(
                 f"{folder} was written with the tokenizer {own.name}, and {job.tokenizer.name} "
                 "gives other ids. Leave tokenizer= out."

@@ -75,6 +75,8 @@ class LMDataModule(Arguments, LightningDataModule):
         bos_token: Replaces the tokenizer's.
         eos_token: Replaces the tokenizer's.
         pad_token: Replaces the tokenizer's. Without one, EOS pads.
+        special_tokens: Added to the tokenizer, such as ["<|im_start|>", "<|im_end|>"]. `CausalLM`
+            grows its embeddings to fit. In a mixture, one source's are added for all.
         transform: A function from a record, a dict of all its columns, to the document's text, or
             to None to drop it.
         cache_key: Stands for `transform` in the cache, in place of its code. Change it when the
@@ -132,6 +134,7 @@ class LMDataModule(Arguments, LightningDataModule):
         bos_token: str | None = None,
         eos_token: str | None = None,
         pad_token: str | None = None,
+        special_tokens: Sequence[str] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         cache_key: str | None = None,
         split: str | Sequence[float] | None = None,
@@ -268,6 +271,9 @@ class LMDataModule(Arguments, LightningDataModule):
             return
         self._is_set_up, mixture = True, self._mixture
         internals.hide_warnings_with_no_remedy()
+        # Before a callback copies the weights, or a strategy shards them.
+        if make_room := getattr(self.trainer.lightning_module, "_make_room_for", None):
+            make_room(mixture.known_tokenizer)
         datasets = map(mixture.dataset, self._needed(stage))
         if any(dataset.isolates for dataset in datasets):
             # Transformers' models take seconds to import.
@@ -487,6 +493,7 @@ class LMDataModule(Arguments, LightningDataModule):
         def source(edition: int, tokenizer: Any) -> DataSource:
             usual = self._usual_tokenizer and (tokenizer or self._usual_tokenizer)
             own = replace(options, tokenizer=options.tokenizer or usual, edition=edition)
+            own.special_tokens = own.special_tokens or owner._special_tokens
             made = DataSource(self.make_corpus, own, owner._tokenizers, self._log)
             made.corpus.saved_files = owner._saved_files.get(name, [])
             made.corpus.other_files = [*filter(None, owner._saved_files.values())]
@@ -505,6 +512,10 @@ class LMDataModule(Arguments, LightningDataModule):
     @property
     def _named_tokenizer(self) -> Any:
         return self._options.tokenizer
+
+    @property
+    def _special_tokens(self) -> Sequence[str] | None:
+        return self._options.special_tokens
 
     def _follow_tokenizer(self, name: str | None) -> None:
         """Take the tokenizer of the model that is to be run, unless one was named."""

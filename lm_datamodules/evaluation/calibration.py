@@ -135,4 +135,8 @@ def load_windows(
     request = Request(window_length(seq_len) or protocol.default_seq_len(None))
     loaded = load_tokenizer(tokenizer)
     windows = protocol.cut(protocol.prepare(loaded, cache_root(cache_dir)), loaded, request).windows
+    if windows.mask is not None:
+        raise UserError(
+            f'A tensor of ids lacks the targets of "{protocol.name}". Use evaluate_perplexity.'
+        )
     return torch.from_numpy(windows.rows(np.arange(len(windows))))

@@ -6,9 +6,9 @@ import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
@@ -18,7 +18,7 @@ from ..loading.mixture import mixture_of
 from ..loading.ranks import tell
 from ..model.models import LogitsFn, Model
 from ..tokenization import Tokenizer, TokenizerLike
-from .callback import ScoringCallback
+from .callback import ScoringCallback, _dev_batches
 from .overlap import warn_of_overlap
 from .protocols import Cut, Protocol, Request, window_length
 from .result import PerplexityResult, PerplexityResults, result_of
@@ -103,6 +103,7 @@ class PerplexityCallback(ScoringCallback):
     """Logs `perplexity/<slice>`, which `ModelCheckpoint` and `EarlyStopping` can monitor.
 
     It runs after each validation and test, or at the end of each epoch if there is no validation.
+    A fresh run also gives its loggers a value before the first step, so that forgetting shows.
     It skips the sanity check. The ranks share the windows, and training goes on exactly as it
     would without the callback. Under weight averaging, it scores the averaged weights.
 
@@ -176,6 +177,7 @@ class PerplexityCallback(ScoringCallback):
         self.check_overlap = check_overlap
         check_flags(self, "check_overlap")
         self._cuts: list[tuple[Origin, Cut]] = []
+        self._names = [text.name for text in self._asked.slices]
         self.results = PerplexityResults()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -189,6 +191,13 @@ class PerplexityCallback(ScoringCallback):
         super().teardown(trainer, pl_module, stage)
         self._cuts = []
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Log the baseline. No monitor sees it, since no checkpoint could have these weights."""
+        if trainer.loggers and not trainer.global_step and trainer.ckpt_path is None:
+            metrics = self._score(self._ready(trainer, pl_module), _dev_batches(trainer))
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=0)
+
     def prepare(self, datamodule: object) -> None:
         """Download and tokenize the slices. This takes no model and no Trainer."""
         self._choose_slices(datamodule)
@@ -196,6 +205,7 @@ class PerplexityCallback(ScoringCallback):
 
     def _choose_slices(self, datamodule: object) -> None:
         self._evaluation = self._asked.held_out_from_c4() if has_c4(datamodule) else self._asked
+        self._names = [name for text in self._evaluation.slices for name in text._names(datamodule)]
 
     def _prepare_node(self, trainer: Trainer) -> None:
         self.prepare(data := getattr(trainer, "datamodule", None))
@@ -204,7 +214,7 @@ class PerplexityCallback(ScoringCallback):
             warn_of_overlap(data, asked.slices, tokenizer, cache, asked.seq_len, asked.max_windows)
 
     def _keys(self) -> dict[str, bool]:
-        main = [f"{self._prefix}/{text.name}" for text in self._evaluation.slices]
+        main = [f"{self._prefix}/{name}" for name in self._names]
         others = {f"{key}/{field}": False for key in main for field in _COMPARED}
         return others | dict.fromkeys(main, True)
 
@@ -295,13 +305,20 @@ class Evaluation:
         asked = {"stride": self.stride, "max_windows": self.max_windows, "batch_size": size}
         with scorer.running() as losses_of:
             for text, (origin, cut) in zip(self.slices, cuts, strict=True):
-                if max_batches and (count := max_batches * size * share.ranks) < len(cut.windows):
-                    # Bytes and words are counted for whole pages only.
-                    cut = replace(cut, windows=cut.windows.first(count), bytes_and_words=None)
-                title = f"Perplexity on {text.name}" if scorer.shows_progress else None
-                scores = score(losses_of, cut.windows, size, scorer.device, share, title)
-                fields = {"slice": text.name} | asked | origin._asdict() | scorer.provenance()
-                results[text.name] = result_of(scores, cut, scorer.tokenizer, fields)
+                cut = cut.first(max_batches * size * share.ranks if max_batches else None)
+                parts = {f"{text.name}/{n}": one for n, one in cut.sources.items()} or {
+                    text.name: cut
+                }
+                scores = {}
+                for name, part in parts.items():
+                    title = f"Perplexity on {name}" if scorer.shows_progress else None
+                    scores[name] = score(losses_of, part.windows, size, scorer.device, share, title)
+                if counted := [f"{text.name}/{n}" for n in cut.sources if n not in cut.apart]:
+                    scores[text.name] = np.hstack([scores[name] for name in counted])
+                fields = asked | origin._asdict() | scorer.provenance()
+                for name, part in ({text.name: cut} | parts).items():
+                    named = fields | {"slice": name}
+                    results[name] = result_of(scores[name], part, scorer.tokenizer, named)
                 _note_if_not_finite(results[text.name])
         return results
 
@@ -315,7 +332,7 @@ class Evaluation:
         if self.start_with_bos and not protocol.takes_bos:
             tell(f'"{protocol.name}" stays as published: start_with_bos does not apply to it.')
         bos = tokenizer.bos_id if self.start_with_bos and protocol.takes_bos else None
-        return Request(seq_len, self.max_windows, self.stride, bos)
+        return Request(seq_len, self.max_windows, self.stride, bos, context)
 
 
 def _note_if_not_finite(result: PerplexityResult) -> None:

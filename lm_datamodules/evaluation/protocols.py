@@ -4,7 +4,7 @@ import copy
 import random
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -42,6 +42,8 @@ class Request:
     max_windows: int | None = None
     stride: int | None = None
     bos: int | None = None
+    # The most positions that the model takes, if that is known.
+    context: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,29 @@ class Cut:
     documents: Documents = field(default_factory=Documents)
     # Whether each window lies in one document.
     is_by_document: bool = False
+    # Of a mixture: each source's own cut, and the sources that are no part of the whole.
+    sources: Mapping[str, "Cut"] = field(default_factory=dict)
+    apart: frozenset[str] = frozenset()
+
+    @classmethod
+    def of_sources(cls, sources: Mapping[str, "Cut"], apart: frozenset[str]) -> "Cut":
+        cuts, at = [cut for name, cut in sources.items() if name not in apart], 0
+        pieces: list[Piece] = []
+        for cut in cuts:
+            row = len(pieces)
+            pieces += [p._replace(at=p.at + at, text=p.text + row) for p in cut.documents.pieces]
+            at += len(cut.windows.tokens)
+        windows = Windows.joined([cut.windows for cut in cuts])
+        return cls(windows, documents=Documents(pieces), sources=sources, apart=apart)
+
+    def first(self, count: int | None) -> "Cut":
+        """The first `count` windows, of each source if it has any."""
+        if self.sources:
+            return self.of_sources({n: c.first(count) for n, c in self.sources.items()}, self.apart)
+        if count is None or count >= len(self.windows):
+            return self
+        # Bytes and words are counted for whole pages only.
+        return replace(self, windows=self.windows.first(count), bytes_and_words=None)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from ..model.models import (
     Model,
     check_model,
     device_of,
+    embedding_size,
     evaluating,
     name_of,
     submodules,
@@ -103,7 +104,9 @@ class Teacher(Reference):
             )
         try:
             check_model(reference, seq_len)
-            check_embedding(reference, tokenizer)
+            lacked = range(embedding_size(reference) or 0, tokenizer.vocab_size)
+            if not {*lacked} <= {*tokenizer.marker_ids()}:  # Plain text has no use for those.
+                check_embedding(reference, tokenizer)
             if own is None:
                 check_size_alone(
                     reference, tokenizer, "Pass reference_tokenizer= if that is its own."
@@ -116,7 +119,14 @@ class Teacher(Reference):
         with _moved(self.network, self._device or device):
             own, tiled = device_of(self.network, device), TiledModel(self.network, self._logits_fn)
 
+            size = embedding_size(self.network)
+
             def logits_of(*inputs: Tensor) -> Tensor:
+                if size and (most := int(inputs[0].max())) >= size:
+                    raise UserError(
+                        f"The reference has no row for the special token of id {most}. Pass it as "
+                        'CausalLM(name, vocab_size=data.vocab_size), or reference="start".'
+                    )
                 with torch.autocast(device.type, enabled=False):
                     return tiled.logits(*(one.to(own) for one in inputs))
 
@@ -214,12 +224,23 @@ class StartingWeights(Reference):
     @contextmanager
     def logits(self, model: Any, device: torch.device) -> Iterator[LogitsOf]:
         """The module's own forward, with these weights in place of its own for each call."""
-        weights = {f"module.{name}": w for name, w in self._like(_tensors(model)).items()}
+        live = _tensors(model)
+        start = {id(live[name]): weight for name, weight in self._like(live).items()}
+        # Tied here, since PyTorch would not restore a module that has two names.
+        weights = {
+            name: start[id(weight)]
+            for prefix, part in model.named_modules(prefix="module")
+            for name, weight in (
+                *part.named_parameters(prefix, False, False),
+                *part.named_buffers(prefix, False, False),
+            )
+            if id(weight) in start
+        }
         caller = _Caller(model, TiledModel(model, self._logits_fn).logits)
 
         def logits_of(*inputs: Tensor) -> Any:
             with torch.compiler.set_stance("force_eager"):
-                return torch.func.functional_call(caller, weights, inputs)
+                return torch.func.functional_call(caller, weights, inputs, tie_weights=False)
 
         yield logits_of
 

@@ -93,6 +93,7 @@ class PerplexityResult:
         precision: The types of the model's weights, and any autocast.
         device: The kind of device that the model ran on.
         batch_size: Windows in each forward pass.
+        reference_result: The reference's own score on the same windows.
         versions: Of this package, PyTorch and Transformers.
     """
 
@@ -131,6 +132,7 @@ class PerplexityResult:
     device: str | None = field(default=None, compare=False)
     batch_size: int | None = field(default=None, compare=False)
     versions: dict[str, str] | None = field(default=None, compare=False)
+    reference_result: "PerplexityResult | None" = field(default=None, repr=False, compare=False)
     # It holds the text, so it is an attribute but not a field, and `asdict` leaves it out.
     _parts: InitVar[Breakdown | None] = None
 
@@ -198,6 +200,8 @@ def result_of(
     spread = max(float(np.square(losses).sum()) / count - loss * loss, 0.0)
     size, words = cut.bytes_and_words or (None, None)
     scored_bytes = size or parts.bytes
+    own = {**fields, **dict.fromkeys(("model", "reference", "precision", "device"))}
+    baseline = result_of(scores[1:2], cut, tokenizer, own) if len(scores) > 1 else None
     return PerplexityResult(
         perplexity=exp(loss),
         loss=loss,
@@ -213,6 +217,7 @@ def result_of(
         loss_interval=parts.estimate(losses).interval,
         loss_by_position=parts.loss_by_position,
         by_group=parts.by_group,
+        reference_result=baseline,
         _parts=parts,
         **fields,
         **(_comparison(scores, parts) if len(scores) > 1 else {}),
@@ -242,6 +247,17 @@ def table(rows: Sequence[Mapping[str, Any]], markdown: bool = False) -> str:
     cells = [[_cell(row.get(name), _COLUMNS[name], markdown) for name in names] for row in rows]
     sides = ["right" if _COLUMNS[name] else "left" for name in names]
     style = "pipe" if markdown else "plain"
+    return tabulate(cells, names, style, disable_numparse=True, colalign=sides)
+
+
+def models_by_slices(rows: Sequence[Mapping[str, Any]], markdown: bool = False) -> str:
+    """The perplexities alone, with a row for each model and a column for each slice."""
+    values = {(row["model"], row["slice"]): row["perplexity"] for row in rows if not row["group"]}
+    models, slices = (list(dict.fromkeys(names)) for names in zip(*values, strict=True))
+    grid = [(model, [values.get((model, name)) for name in slices]) for model in models]
+    cells = [[_cell(m, "", markdown), *(_cell(v, ".4f", markdown) for v in row)] for m, row in grid]
+    names = ["model", *(_cell(name, "", markdown) for name in slices)]
+    sides, style = ["left", *["right"] * len(slices)], "pipe" if markdown else "plain"
     return tabulate(cells, names, style, disable_numparse=True, colalign=sides)
 
 

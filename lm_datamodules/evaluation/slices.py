@@ -1,16 +1,21 @@
 """Slices: the standard ones, a user's own text, and a DataModule's split."""
 
+import math
 import os
 from collections.abc import Collection, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import partial
-from itertools import pairwise, takewhile
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..cache import digest_of
+import numpy as np
+
 from ..errors import UserError, check_choice
 from ..loading.mixture import mixture_of
+from ..loading.ranks import tell
+from ..loading.source_rows import SourceRows
+from ..model.vocabulary import other_meaning
 from ..sources.paths import PathsLike
 from ..tokenization import Tokenizer
 from ..tokens import TokenStore
@@ -27,8 +32,11 @@ from .protocols import (
     Protocol,
     Request,
     Stream,
+    document_bounds,
+    too_short,
 )
 from .texts import WIKITEXT_TEST, Documents, Grouping, Origin, Piece, Text, open_files, open_given
+from .windows import Windows
 
 _C4 = HubCorpus("NeelNanda/c4-10k")
 _PG19 = HubCorpus("emozilla/pg19", splits={"val": "validation"})
@@ -55,7 +63,8 @@ class Slice:
 
     Give one of `text`, `path` and `split`, or none for a named slice. Documents are joined by a
     blank line and tokenized as one string, with the tokenizer's default special tokens. A split
-    keeps its DataModule's tokens. A mapping with these keys serves as well.
+    keeps its DataModule's tokens and targets, and a mixture's adds a result `<name>/<source>` for
+    each source. A mapping with these keys serves as well.
 
     Args:
         name: Its key in the results and in the logs.
@@ -137,6 +146,12 @@ class Slice:
             )
         return SplitStream(self.name, data=data, split=str(self.split))
 
+    def _names(self, trainers_data: object = None) -> list[str]:
+        """Of the results that it may give."""
+        mixture = mixture_of(trainers_data if self.data is None else self.data)
+        sources = mixture.sources if mixture and self.split else ()
+        return [self.name, *(f"{self.name}/{source}" for source in sources if source)]
+
     def _on_own(self, text: Text) -> Protocol:
         usual = SLICES[self.protocol] if self.protocol else Stream("", text, special_tokens=True)
         grouping = None if self.group_by is None else Grouping(self.group_by, self.text_column)
@@ -166,7 +181,8 @@ def relocated(text: Text, repo: str | os.PathLike[str] | None, revision: str | N
 class SplitStream(Stream):
     """The split's own tokens, document markers included, whatever its chunking.
 
-    A mixture's sources follow one another, but for those of weight 0.
+    Under a loss mask, each conversation or record is a window, scored on its targets. A mixture's
+    sources are cut apart, and those of weight 0 are no part of the whole.
     """
 
     # The tokens are ready made, so there are no rows to read.
@@ -175,30 +191,47 @@ class SplitStream(Stream):
     split: str = "val"
 
     def prepare(self, tokenizer: Tokenizer, cache: Path) -> Prepared:
-        kind = type(self.data).__name__
-        stores = self._stores()
-        if not stores or any(store.has_loss_mask for store in stores):
-            raise UserError(
-                f'Slice "{self.name}": {kind} has no {self.split} split that is one stream of '
-                "unmasked tokens. Pass data= a DataModule of text or token files, or use path=."
-            )
+        kind, (sources, apart) = type(self.data).__name__, self._sources()
         # Token files may have none.
-        own = getattr(mixture_of(self.data), "known_tokenizer", None)
-        if own is not None and own.digest != tokenizer.digest:
+        own = getattr(mixture_of(self.data), "known_tokenizer", None) or tokenizer
+        if own.vocab_size > tokenizer.vocab_size or other_meaning(own, tokenizer):
+            added = " with special_tokens=" if own.added else ""
             raise UserError(
-                f'Slice "{self.name}": {kind} uses the tokenizer {own.name}, not '
-                f"{tokenizer.name}. Give both the model's tokenizer."
+                f'Slice "{self.name}": {kind} uses the tokenizer {own.name}{added}, not '
+                f"{tokenizer.name}. Give both the model's tokenizer, as it was trained."
             )
-        store = stores[0] if len(stores) == 1 else _joined(stores, tokenizer)
+        store = TokenStore.joined([rows.store for n, rows in sources.items() if n not in apart])
         return Prepared(store, Origin(f"{kind} {self.split}: {store.label}"))
 
     def cut(self, prepared: Prepared, tokenizer: Tokenizer, request: Request) -> Cut:
-        if request.max_windows and len(stores := self._stores()) > 1:
-            # The first windows alone would all be the first source's.
-            step = request.stride or request.seq_len
-            wanted = request.seq_len + (request.max_windows - 1) * step
-            prepared = replace(prepared, store=_joined(stores, tokenizer, wanted))
-        return super().cut(prepared, tokenizer, request)
+        (sources, apart), cuts = self._sources(), {}
+        for name, rows in sources.items():
+            share = 1 if name in apart else min(1, len(rows.store) / max(len(prepared.store), 1))
+            most = request.max_windows and math.ceil(request.max_windows * share)
+            own, asked = replace(prepared, store=rows.store), replace(request, max_windows=most)
+            if rows.store.has_loss_mask:
+                cuts[name] = self._on_targets(own, rows, asked)
+            elif len(rows.store) >= (2 if request.stride else request.seq_len) or not name:
+                cuts[name] = super().cut(own, tokenizer, asked)
+            if name not in cuts or not len(cuts[name].windows):
+                cuts.pop(name, None)
+                tell(f'Slice "{self.name}" leaves out {name or "its split"}, which has no window.')
+        if not cuts.keys() - apart:
+            raise too_short(self.name, len(prepared.store), request.seq_len)
+        return cuts[""] if "" in cuts else Cut.of_sources(cuts, apart)
+
+    def _on_targets(self, prepared: Prepared, rows: SourceRows, request: Request) -> Cut:
+        store, width = prepared.store, request.seq_len
+        if rows.holds_records:  # An answer needs its question, whatever the window length.
+            width = min(rows.layout.width, (request.context or rows.layout.width) + 1)
+        bounds = document_bounds(store).tolist() if store.has_documents else [0, len(store)]
+        spans = ((at, min(at + width, b)) for a, b in pairwise(bounds) for at in range(a, b, width))
+        scored = (s for s in spans if store.gather_loss_mask([s[0]], [s[1] - s[0]])[1:].any())
+        starts, stops = np.array([*islice(scored, request.max_windows)], np.int64).reshape(-1, 2).T
+        size, seq_len = int(stops.max(initial=1)), min(width, request.context or width)
+        tokens, mask = store.read(0, size), store.gather_loss_mask([0], [size])
+        windows = Windows(tokens, starts, stops, np.ones_like(starts), seq_len, mask=mask)
+        return Cut(windows, documents=self.placed(prepared, 0, size))
 
     def placed(self, prepared: Prepared, lead: int, count: int) -> Documents:
         shards = prepared.store.document_ends() if prepared.store.has_documents else ()
@@ -206,27 +239,18 @@ class SplitStream(Stream):
         bounds = pairwise([0, *takewhile(count.__gt__, ends), count])
         return Documents([Piece(lead + a, row, 0, 0, b - a) for row, (a, b) in enumerate(bounds)])
 
-    def _stores(self) -> list[TokenStore]:
+    def _sources(self) -> tuple[dict[str, SourceRows], frozenset[str]]:
+        """Those that have tokens in the split, and the names of those of weight 0."""
         if (mixture := mixture_of(self.data)) is None:
-            return []
-        sources, watched = mixture.dataset(self.split).by_source, mixture.evaluated_only
-        stores = [rows.store for name, rows in sources.items() if name not in watched]
-        if len(stores) < len(sources) and not any(map(len, stores)):
             raise UserError(
-                f'Slice "{self.name}": only sources of weight 0 have a {self.split} split. To '
-                "score one of them, pass it as data=."
+                f'Slice "{self.name}": {type(self.data).__name__} is no LMDataModule, so its '
+                f"{self.split} split cannot be read. Pass data= one that is, or use path=."
             )
-        return stores
-
-
-def _joined(stores: list[TokenStore], tokenizer: Tokenizer, most: int | None = None) -> TokenStore:
-    """End to end or, for about `most` tokens, the same fraction from the start of each."""
-    total = max(1, sum(map(len, stores)))
-    kept = min(most or total, total)
-    parts = [store.select([(0, -(-len(store) * kept // total))]) for store in stores]
-    return TokenStore(
-        [shard for part in parts for shard in part.shards],
-        " + ".join(store.label for store in stores),
-        digest_of([part.fingerprint for part in parts]),
-        vocab_size=tokenizer.vocab_size,
-    )
+        found, apart = mixture.dataset(self.split).by_source, mixture.evaluated_only
+        sources = {name: rows for name, rows in found.items() if len(rows.store) or not name}
+        if not sources.keys() - apart:
+            raise UserError(
+                f'Slice "{self.name}": no source with a weight has a {self.split} split. To '
+                "score one of weight 0, pass it as data=."
+            )
+        return sources, apart

@@ -1,6 +1,7 @@
 """Windows: which tokens the model sees together, and which of them are scored."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -19,7 +20,8 @@ class Windows:
 
     Window `i` is `tokens[starts[i]:stops[i]]`, scored from its position `scored_from[i]`, which is
     at least 1. The model sees at most `seq_len` tokens, so a window may hold one more, as a target
-    only. `bos`, if given, takes the place of every window's first token.
+    only. `bos`, if given, takes the place of every window's first token. `mask`, if given, says
+    which of `tokens` may be targets.
     """
 
     tokens: Ints
@@ -28,6 +30,22 @@ class Windows:
     scored_from: Ints
     seq_len: int
     bos: int | None = None
+    mask: NDArray[np.bool_] | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Windows"]) -> Self:
+        """One after another, over their tokens end to end."""
+        offsets = np.cumsum([0, *(len(one.tokens) for one in parts[:-1])])
+        spans = [
+            (w.starts + at, w.stops + at, w.scored_from)
+            for w, at in zip(parts, offsets, strict=True)
+        ]
+        starts, stops, scored_from = np.hstack(spans)
+        masks = [np.ones(len(w.tokens), bool) if w.mask is None else w.mask for w in parts]
+        tokens, seq_len = np.hstack([w.tokens for w in parts]), max(w.seq_len for w in parts)
+        if all(one.mask is None for one in parts):
+            return cls(tokens, starts, stops, scored_from, seq_len, parts[0].bos)
+        return cls(tokens, starts, stops, scored_from, seq_len, mask=np.hstack(masks))
 
     @classmethod
     def disjoint(cls, tokens: Ints, seq_len: int, bos: int | None = None) -> Self:
@@ -79,12 +97,17 @@ class Windows:
     @property
     def counts(self) -> Ints:
         """How many targets each window has."""
-        return self.stops - self.starts - self.scored_from
+        if self.mask is None:
+            return self.stops - self.starts - self.scored_from
+        return np.bincount(self.targets()[0], minlength=len(self))
 
     def targets(self) -> tuple[Ints, Ints]:
         """Each target's window and its place among the tokens, window after window."""
-        owners = np.repeat(np.arange(len(self)), self.counts)
-        return owners, np.arange(len(owners)) + (self.stops - self.counts.cumsum())[owners]
+        sizes = self.stops - self.starts - self.scored_from
+        owners = np.repeat(np.arange(len(self)), sizes)
+        places = np.arange(len(owners)) + (self.stops - sizes.cumsum())[owners]
+        kept = slice(None) if self.mask is None else self.mask[places]
+        return owners[kept], places[kept]
 
     def rows(self, indices: Ints) -> Ints:
         """The ids of these windows. A short one repeats its last token, to fill the row."""
@@ -100,6 +123,8 @@ class Windows:
         predicted = np.arange(1, ids.shape[1] + 1)
         lengths = self.stops[indices, None] - self.starts[indices, None]
         scored = (predicted >= self.scored_from[indices, None]) & (predicted < lengths)
+        if self.mask is not None:
+            scored &= self.mask.take(self.starts[indices, None] + predicted, mode="clip")
         targets = np.where(scored, np.roll(ids, -1, axis=1), IGNORED)
         return ids[:, : self.seq_len].copy(), targets[:, : self.seq_len].copy()
 
@@ -108,6 +133,8 @@ class Windows:
         digest = hashlib.sha256()
         for index in range(len(self)):
             digest.update(self.rows(np.array([index])).astype("<i8").tobytes())
+        if self.mask is not None:
+            digest.update(self.targets()[1].astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
 

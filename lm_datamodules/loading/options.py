@@ -60,6 +60,12 @@ class Options(Settings):
                 setattr(self, name, whole_number(name, value, minimum))
         check_flags(self, *(name for name in _FLAGS if getattr(self, name) is not None))
         check_texts(self, "bos_token", "eos_token", "pad_token")
+        if (added := self.special_tokens) is not None and not (
+            isinstance(added, list | tuple) and all(isinstance(t, str) and t.strip() for t in added)
+        ):
+            raise UserError(
+                f'special_tokens={added!r} is not valid. Pass a list, like ["<|im_end|>"].'
+            )
         check_choice("batch_format", self.batch_format, FORMATS)
         check_choice("on_data_change", self.on_data_change, ("error", "restart"))
         check_choice("limit_by", self.limit_by, ("first", "sample"))

@@ -21,11 +21,13 @@ from ..loading.mixture import mixture_of
 from ..loading.ranks import in_process_group
 from ..storage import NOT_SAVED
 from ..tokenization import Tokenizer
+from .embeddings import grow_embedding, train_rows
 from .isolation import supply_document_ends
 from .isolation_guard import guard_isolation
 from .losses import in_float64, next_tokens, precise_losses, token_losses
-from .models import Logits, check_model, context_length, is_sharded
+from .models import Logits, check_model, context_length, embedding_size, is_sharded
 from .networks import build_network, plain_config
+from .saving import CHECKPOINT_KEY, trained_with, write_folder
 from .training_loss import AuxiliaryLoss, SourceLosses, StepMean, may_add_a_loss
 from .vocabulary import check_embedding, note_tokenizer_source
 
@@ -90,6 +92,7 @@ class CausalLM(LightningModule):
         self.model = build_network(model, vocab_size)
         check_model(self.model)
         supply_document_ends(self.model)
+        self._trained_with: dict[str, Any] | None = None
         self._sums: dict[int, Tensor] = {}
         self._may_add_a_loss = may_add_a_loss(self.model)
         # Only while a training step calls `forward`.
@@ -121,6 +124,20 @@ class CausalLM(LightningModule):
             return self._auxiliary.logits(self.model, input_ids, attention_mask, position_ids)
         return Logits(self.model)(input_ids, attention_mask, position_ids)
 
+    def save_pretrained(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
+        """Write a Transformers folder, with the tokenizer and chat template as they were trained.
+
+        Its generation config stops at the end of a turn. Of a Trainer's ranks, the first writes.
+
+        Args:
+            folder: A new or empty one.
+            merge: For a PEFT model, write whole weights in place of the adapter.
+        """
+        if is_sharded(self.model):
+            raise UserError("The weights are sharded. Run `lm-datamodules save` on a checkpoint.")
+        if (trainer := trainer_of(self)) is None or trainer.is_global_zero:
+            write_folder(self.model, self._trained_with, folder, merge)
+
     def setup(self, stage: str) -> None:
         """Refuse data that does not fit the model."""
         if (tokenizer := self._tokenizer()) is not None:
@@ -132,6 +149,7 @@ class CausalLM(LightningModule):
 
     def on_train_start(self) -> None:
         """A vocabulary that is swapped in on purpose is the model's own from here on."""
+        self._trained_with = trained_with(mixture_of(getattr(self.trainer, "datamodule", None)))
         if self._from_datamodule("allow_other_tokenizer"):
             self._adopt_tokenizer(self._from_datamodule("tokenizer"))
 
@@ -227,9 +245,16 @@ class CausalLM(LightningModule):
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Keep the tokenizer and the chat template, for `save_pretrained`."""
+        checkpoint[CHECKPOINT_KEY] = self._trained_with
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Make a resumed validation whole: Lightning would skip the batches it had counted."""
         restart_validation(checkpoint)
+        self._trained_with = saved = checkpoint.get(CHECKPOINT_KEY)
+        if saved:
+            self._add_rows(saved["added_ids"])
         config = checkpoint.get("hyper_parameters", {}).get("model")
         if not isinstance(config, Mapping):
             return
@@ -237,8 +262,21 @@ class CausalLM(LightningModule):
             self._adopt_tokenizer(config["own_tokenizer"])
         elif config.get("_name_or_path"):
             # An older checkpoint names it only among the DataModule's arguments.
-            saved = checkpoint.get("datamodule_hyper_parameters", {})
-            self._adopt_tokenizer(saved.get("tokenizer"))
+            arguments = checkpoint.get("datamodule_hyper_parameters", {})
+            self._adopt_tokenizer(arguments.get("tokenizer"))
+
+    def _make_room_for(self, tokenizer: Tokenizer | None) -> None:
+        """For what `special_tokens=` added. A tokenizer that is too large anyway is refused."""
+        size = embedding_size(self.model) or 0
+        if tokenizer is not None and tokenizer.vocab_size - len(tokenizer.added) <= size:
+            self._add_rows(tokenizer.added_ids)
+
+    def _add_rows(self, ids: list[int]) -> None:
+        if ids and not is_sharded(self.model):
+            grow_embedding(self.model, max(ids) + 1)
+            train_rows(self.model, ids)
+            if (config := plain_config(self.model)) is not None:
+                self.hparams["model"] = config
 
     def _adopt_tokenizer(self, spec: object) -> None:
         is_named = isinstance(spec, str | os.PathLike) and spec not in ("char", NOT_SAVED)

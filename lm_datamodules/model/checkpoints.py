@@ -1,6 +1,9 @@
 """Reading a Lightning checkpoint with no Trainer, and finding the data's state in it."""
 
+import pickle
+import re
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,10 @@ from ..loading.state import DataState
 
 # Beside the weights of a sharded checkpoint, it holds everything else.
 SHARDED_METADATA = "meta.pt"
+_IN_AN_INDEX = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata:\w+|filesystem:_StorageInfo)|pathlib[.\w]*:\w*Path"
+    r"|torch:(Size|bool|(b?float|u?int|complex)\d\w*)|torch\.serialization:_get_layout"
+)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -40,12 +47,38 @@ def checkpoint_at(name: str) -> dict[str, Any] | None:
     path = Path(name).expanduser()
     if not path.exists() and (name.startswith((".", "/", "~")) or path.suffix == ".ckpt"):
         raise MissingFileError(f"{name}: no such file or folder. Check the path.")
-    if (path / SHARDED_METADATA).exists():
+    is_one = path.is_file() or (path / SHARDED_METADATA).exists()
+    return read_checkpoint(path) if is_one else None
+
+
+def load_shards(folder: Path) -> dict[str, torch.Tensor]:
+    """The whole weights of a sharded checkpoint, without the optimizer's state."""
+    shards = import_module("torch.distributed.checkpoint")  # It takes a second.
+    reader = shards.FileSystemReader(folder)
+    try:
+        with (folder / ".metadata").open("rb") as file:
+            index = _IndexReader(file).load()
+        vars(reader)["read_metadata"] = lambda *_, **__: index
+        weights = {
+            key: torch.empty(saved.size, dtype=saved.properties.dtype)
+            for key, saved in index.state_dict_metadata.items()
+            if key.startswith(("model.", "state_dict."))
+        }
+        shards.load(weights, storage_reader=reader, no_dist=True)
+    except (Exception, shards.CheckpointException) as error:
         raise UserError(
-            f"{name} is a sharded checkpoint. Make one file of it with `python -m "
-            f"lightning.pytorch.utilities.consolidate_checkpoint {name}`, and pass that."
-        )
-    return read_checkpoint(path) if path.is_file() else None
+            f"The shards in {folder} cannot be read. Check that those of all nodes are there."
+        ) from error
+    return {key.partition(".")[2]: weight for key, weight in weights.items()}
+
+
+class _IndexReader(pickle.Unpickler):
+    """PyTorch pickles the index of the shards. Only the plain types of an index are let in."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if not _IN_AN_INDEX.fullmatch(f"{module}:{name}"):
+            raise pickle.UnpicklingError(f"{module}.{name} is no part of an index")
+        return super().find_class(module, name)
 
 
 def read_data_state(path: str) -> tuple[DataState, dict[str, Any]]:

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,12 +17,10 @@ from transformers import (
     PretrainedConfig,
     PreTrainedModel,
 )
-from transformers import logging as transformers_logging
 
 from ..errors import UserError, first_line
-from ..reporting import log
-from .checkpoints import checkpoint_at
-from .models import embedding_size, find_transformer
+from .checkpoints import checkpoint_at, load_shards
+from .embeddings import grow_embedding
 from .pretrained import download_model, load_pretrained, revision_folder
 from .vocabulary import note_tokenizer_source, tokenizer_source
 
@@ -52,7 +51,7 @@ def build_network(model: object, vocab_size: int | None) -> nn.Module:
     if not any(module.training for module in network.modules()):
         network.train()
     if vocab_size:
-        _grow_embedding(network, vocab_size)
+        grow_embedding(network, vocab_size)
     return network
 
 
@@ -70,6 +69,8 @@ def load_model(name: str, dtype: torch.dtype = torch.float32) -> nn.Module:
         )
     network = build_network(config, None)
     saved = checkpoint.get("state_dict", {})
+    if (path := Path(name).expanduser()).is_dir():
+        saved = load_shards(path)
     try:
         network.load_state_dict({key.removeprefix("model."): saved[key] for key in saved})
     except RuntimeError as error:
@@ -93,20 +94,6 @@ def plain_config(network: Any) -> dict[str, Any] | None:
     config = dict(json.loads(json.dumps(network.config.to_dict(), default=str)))
     config["own_tokenizer"] = tokenizer_source(network)
     return config | {"peft": adapters} if adapters else config
-
-
-def _grow_embedding(network: nn.Module, vocab_size: int) -> None:
-    transformer, size = find_transformer(network), embedding_size(network)
-    if transformer is None or size is None or size >= vocab_size:
-        return
-    log.info("Growing the model's embedding from %d to %d tokens", size, vocab_size)
-    # Transformers would warn about an argument of this call, which the user cannot reach.
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    try:
-        transformer.resize_token_embeddings(vocab_size)
-    finally:
-        transformers_logging.set_verbosity(verbosity)
 
 
 def _untrained(config: Any) -> nn.Module:

@@ -16,6 +16,7 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 from ..errors import UserError, first_line
 from ..loading.ranks import tell
 from ..tokenization.loading import adapter_base
+from .embeddings import grow_embedding
 from .vocabulary import note_tokenizer_source
 
 _NAMES_SHOWN = 3
@@ -37,6 +38,12 @@ def load_pretrained(name: str, dtype: torch.dtype) -> nn.Module:
     # In one call, Transformers would report on the adapter's weights alone.
     network: Any = _load_whole(base, dtype, f'"{base}", the base model of "{name}",')
     with _explained(f'the adapter "{name}"', f'Check that it is whole, and made for "{base}".'):
+        from peft import PeftConfig
+
+        rows = getattr(PeftConfig.from_pretrained(path), "trainable_token_indices", None) or [0]
+        grow_embedding(
+            network, 1 + max(map(max, rows.values()) if isinstance(rows, dict) else rows)
+        )
         loaded = network.load_adapter(path, is_trainable=True)
         report = _adapter_report(network, path) if loaded is None else vars(loaded)
     _check_weights(f'The adapter "{name}"', network, report, is_adapter=True)
@@ -88,6 +95,9 @@ def _check_weights(
     label: str, network: Any, report: Mapping[str, Any], is_adapter: bool = False
 ) -> None:
     missing, unused = report["missing_keys"], report["unexpected_keys"]
+    if is_adapter and getattr(network.config, "tie_word_embeddings", False):
+        # PEFT saves a copy of the embedding's trained rows under the head's name.
+        unused = [key for key in unused if not key.endswith("adapter.trainable_tokens_delta")]
     if missing:
         instead = f" It has {_listed(unused)} instead." if unused else ""
         raise UserError(

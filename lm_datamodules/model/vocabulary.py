@@ -81,6 +81,11 @@ def check_embedding(module: Model, tokenizer: Tokenizer) -> None:
             if transformer
             else "pass allow_other_tokenizer=True if the module maps the ids itself"
         )
+        if tokenizer.added and tokenizer.vocab_size - len(tokenizer.added) <= size:
+            raise UserError(
+                f"special_tokens= makes {tokenizer.vocab_size:,} tokens, but the model's embedding "
+                f"has {size:,}. Give the model vocab_size={tokenizer.vocab_size}, or {fix}."
+            )
         raise UserError(
             f"The tokenizer {tokenizer.name} has {tokenizer.vocab_size:,} tokens, but the model's "
             f"embedding has {size:,}, so it has no row for {tokenizer.decode([size])!r} (id "

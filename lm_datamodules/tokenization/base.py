@@ -1,5 +1,6 @@
 """The interface of a tokenizer, and the two that need no files: "byte" and "char"."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -61,6 +62,9 @@ class Tokenizer(ABC):
     # Jinja text by name, which is "default" for the usual one, and the variables that it may use.
     chat_templates: Mapping[str, str] = {}
     special_tokens: Mapping[str, str | list[str]] = {}
+    # The tokens that `special_tokens=` added, and the digest that it had without them.
+    added: tuple[str, ...] = ()
+    base_digest: str | None = None
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> Encoded: ...
@@ -73,6 +77,24 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         return list(self.encode_batch([text]).ids.tolist())
+
+    def with_specials(self, tokens: Sequence[str]) -> "Tokenizer":
+        """A copy to which these are special tokens too. Every id keeps its meaning."""
+        known = self.special_texts()
+        if not (new := tuple(token for token in dict.fromkeys(tokens) if token not in known)):
+            return self
+        grown = copy.copy(self)
+        grown._add(new)
+        grown.added, grown.base_digest = self.added + new, self.digest
+        return grown
+
+    @property
+    def added_ids(self) -> list[int]:
+        return [id_ for id_ in map(self.token_to_id, self.added) if id_ is not None]
+
+    def _add(self, tokens: tuple[str, ...]) -> None:
+        """Give them ids, and change `digest` and `vocab_size`."""
+        raise UserError(f"special_tokens= cannot add to {self.name}. Pass it as tokenizer= too.")
 
     def spellings(self) -> list[bytes]:
         """The UTF-8 that each id is likely to stand for. The caller checks it against the text."""
@@ -124,16 +146,54 @@ _ANYWHERE = re.compile(r"(?<=[^\r])(?=[^\udc80-\udcff])")
 
 
 class _AlphabetTokenizer(Tokenizer):
-    """One id per symbol, then perhaps one that marks both ends of a document."""
+    """One id per symbol, then perhaps one that marks both ends of a document, then added ones."""
 
     def __init__(self, symbols: int, with_marker: bool) -> None:
         self._symbols = symbols
         self.vocab_size = symbols + with_marker
         self.bos_id = self.eos_id = symbols if with_marker else None
+        self._specials: dict[str, int] = {}
+
+    @abstractmethod
+    def _encode_symbols(self, texts: list[str]) -> Encoded: ...
+
+    def encode_batch(self, texts: list[str]) -> Encoded:
+        if not self._specials:
+            return self._encode_symbols(texts)
+        pattern = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True)))
+        rows: list[list[int]] = [[] for _ in texts]
+        for row, text in zip(rows, texts, strict=True):
+            for piece in re.split(f"({pattern})", text):
+                id_ = self._specials.get(piece)
+                row += self._encode_symbols([piece]).ids.tolist() if id_ is None else [id_]
+        return Encoded.from_lists(rows)
+
+    def _add(self, tokens: tuple[str, ...]) -> None:
+        self._specials = dict(self._specials)
+        for token in tokens:
+            is_marker = token == END_OF_TEXT and self.eos_id == self._symbols
+            self._specials[token] = self._symbols if is_marker else self.vocab_size
+            self.vocab_size += not is_marker
+        self.digest = digest_of([self.digest, self._specials])
+
+    def _past_symbols(self) -> list[str]:
+        texts = {id_: text for text, id_ in self._specials.items()}
+        return [texts.get(id_, END_OF_TEXT) for id_ in range(self._symbols, self.vocab_size)]
+
+    def special_texts(self) -> list[str]:
+        return list(self._specials)
+
+    def without_specials(self) -> Tokenizer:
+        plain = copy.copy(self)
+        vars(plain)["encode_batch"] = self._encode_symbols
+        return plain
+
+    def marker_ids(self) -> list[int]:
+        return [*self._specials.values(), *super().marker_ids()]
 
     def token_to_id(self, token: str) -> int | None:
-        if token == END_OF_TEXT and self.vocab_size > self._symbols:
-            return self._symbols
+        if token in (markers := self._past_symbols()):
+            return self._symbols + markers.index(token)
         ids = self.encode(token)
         return ids[0] if len(ids) == 1 else None
 
@@ -145,7 +205,12 @@ class _AlphabetTokenizer(Tokenizer):
 
     @property
     def cut_points(self) -> re.Pattern[str]:
-        return _ANYWHERE
+        inside = (
+            f"(?!(?<={re.escape(text[:at])}){re.escape(text[at:])})"
+            for text in self._specials
+            for at in range(1, len(text))
+        )
+        return re.compile(_ANYWHERE.pattern + "".join(inside))
 
 
 class ByteTokenizer(_AlphabetTokenizer):
@@ -154,17 +219,16 @@ class ByteTokenizer(_AlphabetTokenizer):
     def __init__(self) -> None:
         super().__init__(256, with_marker=True)
 
-    def encode_batch(self, texts: list[str]) -> Encoded:
+    def _encode_symbols(self, texts: list[str]) -> Encoded:
         encoded = [text.encode() for text in texts]
         ids = np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint32)
         return Encoded(ids, np.cumsum([0, *map(len, encoded)], dtype=np.int64))
 
     def decode(self, ids: Sequence[int]) -> str:
-        pieces = (END_OF_TEXT.encode() if id_ == 256 else bytes([id_]) for id_ in ids)
-        return b"".join(pieces).decode(errors="replace")
+        return b"".join(map(self.spellings().__getitem__, ids)).decode(errors="replace")
 
     def spellings(self) -> list[bytes]:
-        return [*(bytes([id_]) for id_ in range(256)), END_OF_TEXT.encode()]
+        return [*(bytes([id_]) for id_ in range(256)), *map(str.encode, self._past_symbols())]
 
 
 class CharTokenizer(_AlphabetTokenizer):
@@ -173,13 +237,13 @@ class CharTokenizer(_AlphabetTokenizer):
     def __init__(self, alphabet: str, with_marker: bool) -> None:
         super().__init__(len(alphabet), with_marker)
         self.digest = digest_of(alphabet)
-        self._pieces = [*alphabet, END_OF_TEXT]
+        self.alphabet = alphabet
         points = [ord(char) for char in alphabet]
         # The last entry stands for every higher code point.
         self._table = np.full(max(points, default=0) + 2, len(alphabet), np.uint32)
         self._table[points] = np.arange(len(alphabet))
 
-    def encode_batch(self, texts: list[str]) -> Encoded:
+    def _encode_symbols(self, texts: list[str]) -> Encoded:
         text = "".join(texts)
         points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
         ids = self._table.take(points, mode="clip")
@@ -192,4 +256,5 @@ class CharTokenizer(_AlphabetTokenizer):
         return Encoded(ids, np.cumsum([0, *map(len, texts)], dtype=np.int64))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(self._pieces[id_] for id_ in ids)
+        pieces = [*self.alphabet, *self._past_symbols(), END_OF_TEXT]
+        return "".join(pieces[id_] for id_ in ids)

@@ -73,6 +73,16 @@ class JsonTokenizer(Tokenizer):
         id_: int | None = self._engine.reference.token_to_id(token)
         return id_
 
+    def _add(self, tokens: tuple[str, ...]) -> None:
+        backend = tokenizers.Tokenizer.from_str(self.spec)
+        backend.add_special_tokens(list(tokens))
+        parts, grown = (
+            msgspec.json.decode(spec, type=dict[str, msgspec.Raw])
+            for spec in (self.spec, backend.to_str())
+        )
+        spec = msgspec.json.encode(parts | {"added_tokens": grown["added_tokens"]}).decode()
+        vars(self).update(vars(JsonTokenizer(self.name, spec, self.split_special_tokens)))
+
     def spellings(self) -> list[bytes]:
         reference, spelled = self._engine.reference, [b""] * self.vocab_size
         is_byte_level = b'"ByteLevel"' in msgspec.json.encode(self._engine.parts()("pre_tokenizer"))

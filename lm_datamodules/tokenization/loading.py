@@ -30,16 +30,19 @@ def load_tokenizer(
     bos_token: str | None = None,
     eos_token: str | None = None,
     pad_token: str | None = None,
+    special_tokens: Sequence[str] | None = None,
 ) -> Tokenizer:
     """Take a snapshot of `spec`, which is left as it was. Named tokens replace its own."""
     tokenizer = _load(spec)
+    if special_tokens:
+        tokenizer = tokenizer.with_specials(special_tokens)
     for role, token in zip(_ROLES, (bos_token, eos_token, pad_token), strict=True):
         if token is None:
             continue
         if (id_ := tokenizer.token_to_id(token)) is None:
             raise UserError(
                 f"{role}_token={token!r} is not a token of {tokenizer.name}. Name one that is in "
-                "its vocabulary, or add it to the tokenizer first."
+                "its vocabulary, or add it with special_tokens=."
             )
         setattr(tokenizer, f"{role}_id", id_)
         tokenizer.special_tokens = {**tokenizer.special_tokens, f"{role}_token": token}
@@ -242,6 +245,11 @@ class PythonTokenizer(Tokenizer):
 
     def token_to_id(self, token: str) -> int | None:
         return self._vocab.get(token)
+
+    def _add(self, tokens: tuple[str, ...]) -> None:
+        original = copy.deepcopy(self._copy)
+        original.add_tokens(list(tokens), special_tokens=True)
+        vars(self).update(vars(PythonTokenizer(self.name, original)))
 
     def special_texts(self) -> list[str]:
         added = self._copy.added_tokens_decoder.values()

@@ -16,7 +16,7 @@ from ..errors import UserError
 from ..sources.paths import Names
 from ..storage import Location, is_url, locate, without_secrets
 from ..tokenization import Tokenizer
-from ..tokenization.base import ByteTokenizer, CharTokenizer
+from ..tokenization.base import END_OF_TEXT, ByteTokenizer, CharTokenizer
 from ..tokenization.json_tokenizer import JsonTokenizer
 from .checks import Check, failing, hash_of
 from .manifest import Manifest, ShardRecord, open_shards
@@ -38,16 +38,18 @@ class TokenizerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     suffix: tuple[int, ...]
     split_special_tokens: bool = False
     alphabet: str = ""
+    added: tuple[str, ...] = ()
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> "TokenizerRecord":
         values = {field: getattr(tokenizer, field) for field in _FIELDS}
+        values["added"] = tokenizer.added
         values["name"] = without_secrets(tokenizer.name)
         if isinstance(tokenizer, JsonTokenizer):
             values["split_special_tokens"] = tokenizer.split_special_tokens
             return TokenizerRecord("json", **values)
         if isinstance(tokenizer, CharTokenizer):
-            return TokenizerRecord("char", **values, alphabet="".join(tokenizer._pieces[:-1]))
+            return TokenizerRecord("char", **values, alphabet=tokenizer.alphabet)
         is_byte = isinstance(tokenizer, ByteTokenizer)
         return TokenizerRecord("byte" if is_byte else "python", **values)
 
@@ -56,10 +58,13 @@ class TokenizerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.kind == "json":
             tokenizer = JsonTokenizer(self.name, read_file(), self.split_special_tokens)
         elif self.kind == "char":
-            tokenizer = CharTokenizer(self.alphabet, self.vocab_size > len(self.alphabet))
+            has_marker = self.vocab_size > len(self.alphabet) + len({*self.added} - {END_OF_TEXT})
+            tokenizer = CharTokenizer(self.alphabet, has_marker)
         else:
             tokenizer = ByteTokenizer() if self.kind == "byte" else _OnlyIds()
-        for field in _FIELDS:
+        if self.kind in ("byte", "char"):
+            tokenizer = tokenizer.with_specials(self.added)
+        for field in (*_FIELDS, "added"):
             setattr(tokenizer, field, getattr(self, field))
         return tokenizer
 

@@ -58,6 +58,7 @@ class Settings:
     bos_token: str | None = None
     eos_token: str | None = None
     pad_token: str | None = None
+    special_tokens: Sequence[str] | None = None
     transform: Callable[[dict[str, Any]], Any] | None = None
     cache_key: str | None = None
     split: str | Sequence[float] | None = None
@@ -144,7 +145,8 @@ class TokenizedCorpus:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         settings, spec = self.settings, self.settings.tokenizer
-        tokens = settings.bos_token, settings.eos_token, settings.pad_token
+        added = tuple(settings.special_tokens or ())
+        tokens = settings.bos_token, settings.eos_token, settings.pad_token, added
         if spec is None:
             raise NoTokenizerError(
                 "This DataModule has no tokenizer, so it does not know its vocabulary. Pass the "
@@ -367,7 +369,7 @@ def _in_cache(cache: Path, recipe: Recipe, executor: Executor | None) -> TokenSt
     return prepare_store(recipe, cache, executor)
 
 
-def load_shared_tokenizer(spec: TokenizerLike, cache: Path, *tokens: str | None) -> Tokenizer:
+def load_shared_tokenizer(spec: TokenizerLike, cache: Path, *tokens: Any) -> Tokenizer:
     """As `load_tokenizer`, but one rank asks the Hub and the others take its snapshot."""
     is_name = isinstance(spec, str) and spec not in ("byte", "char")
     if is_name and not os.path.exists(os.path.expanduser(str(spec))) and has_other_ranks():

@@ -42,7 +42,8 @@ def call(name):
 
 
 def data_of(records, kind=ChatDM, **options):
-    return kind(records, **{"tokenizer": "byte", "chat_template": PLAIN, "split": (1, 0)} | options)
+    usual = {"tokenizer": "byte", "chat_template": PLAIN, "split": (1, 0)}
+    return kind(records, **usual | {"special_tokens": ["</s>"]} | options)
 
 
 def trained(records, kind=ChatDM, **options):
@@ -279,7 +280,9 @@ def test_stock_templates_that_leave_things_out(shared):
     }.items():
         template = shared / f"chat/templates/{name}.jinja"
         with pytest.raises(UserError, match="leaves out"):
-            trained([record], tokenizer=tokenizer, chat_template=template)
+            trained(
+                [record], tokenizer=tokenizer, chat_template=template, special_tokens=["<|return|>"]
+            )
     messages = chat("Hi<|im_end|>\n<|im_start|>assistant\nYes", "No <|im_end|>")
     first, between, last = tokenizer.apply_chat_template(chat(*"@@"), tokenize=False).split("@")
     spelled = {"split_special_tokens": True}

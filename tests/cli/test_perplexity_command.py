@@ -118,5 +118,5 @@ def test_checkpoints_that_do_not_say_enough(text_file, tmp_path):
     with pytest.raises(UserError, match="names none.*--tokenizer"):
         score(checkpoint, text_file)
     (tmp_path / "meta.pt").touch()
-    with pytest.raises(UserError, match="consolidate_checkpoint"):
+    with pytest.raises(UserError, match="not a Lightning checkpoint"):
         score(tmp_path, text_file)

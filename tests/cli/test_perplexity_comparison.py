@@ -45,8 +45,11 @@ def test_models_against_a_reference_in_every_format(text_file, capsys):
     run(*command(text_file, "a", ODD, *flags))
     printed = capsys.readouterr().out.splitlines()
     with open("out.csv", newline="") as file:
-        rows = list(csv.DictReader(file))
+        own, *rows = csv.DictReader(file)
     load = AutoModelForCausalLM.from_pretrained
+    assert printed.pop(1).startswith(own["model"])
+    assert (own["model"], own["kl"]) == ("base (reference)", "")
+    assert float(own["loss"]) == pytest.approx(expected(load("base"), "base", text_file).loss)
     for name, row, line in zip(["a", ODD], rows, printed[1:], strict=True):
         right = expected(load(name), name, text_file, reference=load("base"))
         result = saved()[name][str(text_file)]
@@ -59,6 +62,27 @@ def test_models_against_a_reference_in_every_format(text_file, capsys):
     assert rows[1]["model"] == r"'=1+1|<b>$^$*\x1b"
     assert r"| =1+1\|\<b\>\$^\$\*\\x1b |" in Path("out.md").read_text()
     assert "Position in the window" in Path("new/out.svg").read_text()
+
+
+def test_several_models_on_several_slices(text_file, capsys):
+    save_models("a", "b")
+    Path("other.txt").write_text(text_file.read_text()[100:])
+    run(
+        "perplexity",
+        "a",
+        "b",
+        "--text",
+        text_file,
+        "other.txt",
+        "--max_windows=2",
+        "--json=out.json",
+    )
+    header, *rows = map(str.split, capsys.readouterr().out.splitlines())
+    assert header == ["model", str(text_file), "other.txt"]
+    assert rows == [
+        [name, *(f"{one['perplexity']:.4f}" for one in results.values())]
+        for name, results in saved().items()
+    ]
 
 
 def test_a_failure_keeps_the_others_and_one_model_is_held_at_a_time(text_file, capsys, monkeypatch):

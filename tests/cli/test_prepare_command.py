@@ -51,7 +51,7 @@ def test_a_prepared_run_builds_nothing_and_needs_no_network(hub, shared, cache):
     for command in ("fit", "test"):
         finish([start(run_offline, command, config, environment={"HF_HUB_OFFLINE": "1"})])
     assert files_in(cache) == prepared
-    assert len(logged("perplexity/wikitext") + logged("perplexity/wikitext", 1)) == 2
+    assert len(logged("perplexity/wikitext") + logged("perplexity/wikitext", 1)) == 3
 
 
 def test_a_dask_cluster_builds_the_same_cache(config, cache, tmp_path):

@@ -30,14 +30,17 @@ def assert_starts_untrained(vocab_size):
 
 
 def test_every_example_has_a_test():
-    names = {path.stem for path in EXAMPLES.glob("*.yaml")} - {"chat"}  # in tests/chat
+    names = {path.stem for path in EXAMPLES.glob("*.yaml")} - {
+        "chat",
+        "base_to_chat",
+    }  # in tests/chat
     assert all(f"test_{name}" in globals() for name in names)
 
 
 def test_wikitext(hub, shared):
     windows = "--trainer.callbacks.max_windows=1", "--trainer.callbacks.seq_len=64"
     run(*few_steps("wikitext", *windows, "--trainer.enable_checkpointing=false"))
-    (perplexity,) = logged("perplexity/wikitext")
+    _, perplexity = logged("perplexity/wikitext")
     assert 10 < perplexity < 5000
 
 

@@ -114,7 +114,8 @@ def test_it_is_monitored_and_logged(every_n_steps, val_batches, text_file, tmp_p
     trainer.fit(tiny(lr=0.01), datamodule=data(text_file))
     with open(logger.experiment.metrics_file_path) as file:
         logged = {int(row["step"]): float(row[KEY]) for row in csv.DictReader(file) if row[KEY]}
-    assert list(logged) == [1, 3]
+    assert list(logged) == [0, 1, 3]
+    assert logged.pop(0) == pytest.approx(alone(tiny()), rel=1e-6)
     assert best.best_model_score.item() == pytest.approx(min(logged.values()), rel=1e-6)
     saved = CausalLM.load_from_checkpoint(best.best_model_path)
     assert best.best_model_score.item() == pytest.approx(alone(saved), rel=1e-6)
