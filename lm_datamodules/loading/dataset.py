@@ -80,7 +80,7 @@ class RowDataset(Dataset[Batch]):
         if isinstance(index, Request):
             return self.as_batch(self.rows_at(index))
         indices = self.indices_at([range(len(self))[operator.index(index)]])
-        return rows_of(FORMATS[self.batch_format](self.read(indices)))[0]
+        return rows_of(FORMATS[self.batch_format](self.rows_at(Request(indices))))[0]
 
     def __getitems__(self, indexes: Sequence[Any]) -> Any:
         """What a DataLoader other than ours calls."""
@@ -160,6 +160,8 @@ class RowDataset(Dataset[Batch]):
         rows = self.read(indices) if tokens is None else TokenRows(tokens.reshape(len(indices), -1))
         if request.cut is not None:
             rows = cut_rows(rows, request.cut, self.layout)
+        if any(part.rewrites for part in self.parts):
+            self._rewrite(rows, request)
         if request.is_padding:
             rows.is_target = np.zeros(rows.tokens.shape, bool)
         if request.items is not None:
@@ -271,6 +273,15 @@ class RowDataset(Dataset[Batch]):
             return self.by_source[""].summary()
         lines = [f"  {n}: {r.summary()}{self.notes.get(n, '')}" for n, r in self.by_source.items()]
         return "\n".join([counted(len(self), "row"), *lines])
+
+    def _rewrite(self, rows: TokenRows, request: Request) -> None:
+        """After any cut, since a stage's short row must make sense alone."""
+        layout = self.layout
+        numbers, firsts, lengths = request.cut_at(layout.seq_len).places(layout.seq_len)
+        for which, part, own in self.divided(request.indices[numbers]):
+            if part.rewrites:
+                views = [rows.tokens[row] for row in np.arange(len(numbers))[which]]
+                part.rewrite(views, own, firsts[which], lengths[which] + layout.overlap)
 
     def _origins(self, indices: Ints) -> tuple[Ints, Ints]:
         """The number of each row's source, and its index in that source."""

@@ -24,7 +24,7 @@ from .plan import Plan
 from .ranks import OnceLogger
 from .serialization import deserialize, serialize
 from .source_order import SourceOrder, Version
-from .source_rows import SourceRows
+from .source_rows import Rewriting, SourceRows
 from .stages import filled_in
 
 
@@ -71,6 +71,9 @@ class DataSource:
     ) -> SourceRows:
         options, is_train = self.options, split == "train"
         is_chat = self.corpus.corpus._is_chat
+        rewritings = [
+            one for one in vars(options).values() if isinstance(one, Rewriting) and is_train
+        ]
         return SourceRows(
             store,
             options.chunking if is_train else options.eval_chunking or options.chunking,
@@ -82,6 +85,7 @@ class DataSource:
             number=number,
             max_passes=options.max_passes,
             masked=masked,
+            rewrites={str(one): one.apply(store, self.corpus.tokenizer) for one in rewritings},
         )
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
@@ -13,6 +12,7 @@ from ..errors import UserError
 from ..storage import NOT_SAVED, is_url, public_options, without_secrets
 from .chunking import Chunking
 from .filtering import Filter
+from .source_rows import Rewriting
 from .stages import Stage
 
 T = TypeVar("T")
@@ -33,10 +33,10 @@ def serialize(value: object) -> Any:
         return serialize(value.tolist())
     if isinstance(value, Chunking):
         return _specification(value, value.changed_arguments())
-    if isinstance(value, Filter):
-        return _specification(value, {f.name: getattr(value, f.name) for f in fields(value)})  # type: ignore[arg-type]
     if isinstance(value, Stage):
         return serialize(vars(value))
+    if isinstance(value, Filter | Rewriting):
+        return _specification(value, vars(value))
     if hasattr(type(value), "train_dataloader"):
         return _specification(value, vars(value).get("_hparams", {}))
     if isinstance(value, Mapping):

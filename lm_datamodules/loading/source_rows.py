@@ -1,16 +1,18 @@
 """The rows of one source's split."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, islice, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..reporting import counted
+from ..tokenization import Tokenizer
 from ..tokens import TokenStore
 from ..tokens.record_encoder import drop_counts
 from ..tokens.store import TRAINED, Stored
@@ -20,6 +22,26 @@ from .chunking import BestFit, Chunking, Layout, PerDocument, Spans
 from .shuffle import permute
 
 _CHECKED_AT_ONCE = 1024
+
+
+class Piece(NamedTuple):
+    """The tokens of one document in a row, or of the whole row if no ends are recorded."""
+
+    # A view into the batch.
+    tokens: Ints
+    # It is the same for this piece in this pass on any rank, and differs from any other's.
+    key: str
+
+
+# Changes pieces in place.
+Rewrite = Callable[[list[Piece]], None]
+
+
+class Rewriting(ABC):
+    """A way of changing the tokens of training rows, which keeps their lengths and targets."""
+
+    @abstractmethod
+    def apply(self, store: TokenStore, tokenizer: Tokenizer) -> Rewrite: ...
 
 
 @dataclass(eq=False)
@@ -43,6 +65,7 @@ class SourceRows:
     # The `row_index` of its first row, and the store with the targets that later filters leave.
     first_index: int = 0
     masked: TokenStore | None = None
+    rewrites: Mapping[str, Rewrite] = field(default_factory=dict)
     # What each filter dropped.
     filter_notes: Sequence[str] = ()
 
@@ -119,6 +142,22 @@ class SourceRows:
         firsts = np.cumsum([0, *per_row[:-1]]) if per_row else np.arange(len(lengths))
         return np.asarray(np.add.reduceat(lengths, firsts) + (self.rows.first_token is not None))
 
+    def rewrite(self, rows: list[Ints], indices: Ints, firsts: Ints, lengths: Ints) -> None:
+        """In place. Each of `rows` has so many tokens of the row at its index, from that place."""
+        starts, sizes, per_row = self.spans(indices)
+        spans, pieces = zip(starts, sizes, strict=True), []
+        split = self.store.split_at_documents if self.store.has_documents else lambda _, n: [n]
+        places = zip(rows, indices.tolist(), firsts.tolist(), lengths.tolist(), strict=True)
+        for number, (row, index, first, length) in enumerate(places):
+            own = islice(spans, per_row[number] if per_row else 1)
+            lead = int(self.rows.first_token is not None) - first
+            bounds = accumulate((size for span in own for size in split(*span)), initial=lead)
+            for start, stop in pairwise(min(max(0, bound), length) for bound in bounds):
+                key = f"{self.layout.seed}/{self.store.fingerprint}/{index}/{first + start}"
+                pieces += [Piece(row[start:stop], key)] if start < stop else []
+        for rewrite in self.rewrites.values():
+            rewrite(pieces)
+
     def document_starts(self, index: Ints) -> list[int]:
         """Where each document, or piece of one, starts in the row with this one index."""
         starts: list[int] = []
@@ -136,6 +175,7 @@ class SourceRows:
             "batch_format": self.batch_format,
             "chunking": str(self.chunking),
             **({"drop_targetless_rows": True} if len(self._gaps) else {}),
+            **({"rewriting": ", ".join(self.rewrites)} if self.rewrites else {}),
             **({"edition": 1} if self.layout.edition == 1 else {}),
         }
 
