@@ -36,6 +36,7 @@ from .loading.chunking import BestFit as BestFit
 from .loading.chunking import Packed as Packed
 from .loading.chunking import PerDocument as PerDocument
 from .loading.chunking import Sliding as Sliding
+from .loading.infill import FillInMiddle as FillInMiddle
 from .loading.stages import Stage as Stage
 from .model.causal_lm import CausalLM as CausalLM
 from .model.isolation import keep_documents_apart as keep_documents_apart

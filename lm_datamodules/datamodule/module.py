@@ -24,6 +24,7 @@ from ..loading.batches import Batch, collate
 from ..loading.chunking import Chunking
 from ..loading.dataset import Origin, RowDataset
 from ..loading.filtering import Filter
+from ..loading.infill import FillInMiddle
 from ..loading.loaders import EpochLoader, Workers, batch_loader, predict_loader
 from ..loading.mixture import DataSource, Mixture, stand_in
 from ..loading.options import KEYWORDS, Options
@@ -95,6 +96,7 @@ class LMDataModule(Arguments, LightningDataModule):
         max_eval_samples: Evaluate on a seeded sample of this many rows.
         filters: Drop training documents by these, in order: `Deduplicate`, `Decontaminate` or
             `Exclude`. A mixture's see all its sources at once, after each source's own.
+        infill: Rearrange training rows, so that the model learns to fill in the middle.
         stages: The run as a list of `Stage`s, each so many tokens long. They set the Trainer's
             accumulation and its last step.
         max_passes: Refuse stages that go through the text, or a mixture's source, more often.
@@ -145,6 +147,7 @@ class LMDataModule(Arguments, LightningDataModule):
         limit_by: Literal["first", "sample"] | None = None,
         max_eval_samples: int | float | None = None,
         filters: Sequence[Filter] = (),
+        infill: FillInMiddle | None = None,
         stages: Sequence[Stage] | None = None,
         max_passes: float | None = None,
         token_weighted: bool | None = None,

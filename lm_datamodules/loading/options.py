@@ -15,6 +15,7 @@ from ..tokens.tokenized import Settings
 from .batches import FORMATS
 from .chunking import Chunking, Packed
 from .filtering import Filter
+from .infill import FillInMiddle
 from .serialization import deserialize, serialize
 from .stages import Stage, filled_in
 
@@ -45,6 +46,7 @@ class Options(Settings):
     drop_targetless_rows: bool = False
     batch_format: str = "hf"
     filters: Sequence[Filter] = ()
+    infill: FillInMiddle | None = None
     max_eval_samples: int | None = None
     stages: Sequence[Stage] | None = None
     max_passes: float | None = None
@@ -90,6 +92,8 @@ class Options(Settings):
         if not isinstance(self.filters, Sequence) or isinstance(self.filters, str):
             raise UserError(f"filters={self.filters!r} is not valid. Pass a list.")
         self.filters = tuple(deserialize("filters", one, Filter) for one in self.filters)
+        if self.infill is not None:
+            self.infill = deserialize("infill", self.infill, FillInMiddle)
         self.skip_steps = [_step_range(pair) for pair in self.skip_steps]
         if self.stages is not None:
             self.stages = _checked_stages(self.stages)
