@@ -55,7 +55,7 @@ class FillInMiddle(Rewriting):
             object.__setattr__(self, name, float(value))
         if (markers := self.markers) is not None:
             if isinstance(markers, str) or len(markers) != 3 or len(set(markers)) != 3:
-                raise UserError(f"markers={markers!r} is not valid. Pass three, as {_SPELLINGS[0]}.")
+                raise UserError(f"markers={markers!r} is not valid. Pass three different tokens.")
             object.__setattr__(self, "markers", tuple(markers))
 
     def apply(self, store: TokenStore, tokenizer: Tokenizer) -> Rewrite:
@@ -72,7 +72,7 @@ class FillInMiddle(Rewriting):
                 return _Rearranger(self, tokenizer, ids, tokenizer.eos_id)
         raise UserError(
             f"The tokenizer {tokenizer.name} lacks the markers for infill=. Add them with "
-            f"special_tokens={[*self.markers or _SPELLINGS[0]]}, or name its own with markers=."
+            f"special_tokens={list(self.markers or _SPELLINGS[0])}, or name its own with markers=."
         )
 
 
@@ -92,7 +92,9 @@ class _Rearranger:
             coin, layout, *cuts = (word / 2**64 for word in struct.unpack("<4Q", digest))
             if coin < self._options.rate and (text := self._text(tokens.tolist())):
                 start, stop = sorted(int(cut * (len(text) + 1)) for cut in cuts)
-                texts += [self._lead + part for part in (text[:start], text[start:stop], text[stop:])]
+                texts += [
+                    self._lead + part for part in (text[:start], text[start:stop], text[stop:])
+                ]
                 chosen.append((tokens, layout < self._options.spm_rate))
         if chosen:
             ids, offsets = self._tokenizer.encode_batch(texts)
