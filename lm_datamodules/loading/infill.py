@@ -69,7 +69,9 @@ class FillInMiddle(Rewriting):
         for markers in [self.markers] if self.markers else _SPELLINGS:
             ids = [id_ for id_ in map(tokenizer.token_to_id, markers) if id_ is not None]
             if len(ids) == 3:
-                return _Rearranger(self, tokenizer, ids, tokenizer.eos_id)
+                rearranger = _Rearranger(self, tokenizer, ids, tokenizer.eos_id)
+                rearranger.check(store.read(0, 64).tolist())
+                return rearranger
         raise UserError(
             f"The tokenizer {tokenizer.name} lacks the markers for infill=. Add them with "
             f"special_tokens={list(self.markers or _SPELLINGS[0])}, or name its own with markers=."
@@ -83,6 +85,15 @@ class _Rearranger:
         self._lead = "\n" if tokenizer.adds_a_space() else ""
         self._lead_ids = tokenizer.encode(self._lead)
         self._lead_length = len(tokenizer.decode(self._lead_ids))
+
+    def check(self, ids: list[int]) -> None:
+        text = self._text([id_ for id_ in ids if id_ not in self._tokenizer.marker_ids()])
+        again = self._tokenizer.encode(self._lead + text)[len(self._lead_ids) :]
+        if self._decode(again) != text:
+            raise UserError(
+                f"infill= encodes text again, and {self._tokenizer.name} does not decode to the "
+                "text that it encodes. Use a tokenizer that does."
+            )
 
     def __call__(self, pieces: list[Piece]) -> None:
         chosen, texts = [], []
@@ -134,14 +145,16 @@ class _Rearranger:
     def _cut_start(self, ids: list[int], count: int) -> list[int]:
         """Without at least `count` tokens, so that it starts with a whole character."""
         for start in range(count, count + _EDGE):
-            if not self._decode(ids[start : start + 4]).startswith(_BROKEN):
+            heads = (self._decode(ids[start : start + size]) for size in (1, 2, 3, 4))
+            if not all(head.startswith(_BROKEN) for head in heads):
                 return ids[start:]
         return ids[count:]
 
     def _cut_end(self, ids: list[int], count: int) -> list[int]:
         for stop in range(len(ids) - count, -1, -1)[:_EDGE]:
             # From a whole character, since SentencePiece takes a run of bytes as one.
-            if not self._decode(self._cut_start(ids[:stop][-8:], 0)).endswith(_BROKEN):
+            tail = self._cut_start(ids[:stop], stop - _EDGE) if stop > _EDGE else ids[:stop]
+            if not self._decode(tail).endswith(_BROKEN):
                 return ids[:stop]
         return ids[: len(ids) - count]
 

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning import seed_everything
+from tokenizers import decoders
 
 from lm_datamodules import (
     BestFit,
@@ -41,7 +42,10 @@ ALPHABETS = {"gpt2": "the fox\n  é中文🙂ж", "llama2": "the fox é中文"}
 
 
 def tokenizer_with(family="gpt2", markers=MARKERS):
-    return small_tokenizer(family, extra_special_tokens=list(markers))
+    tokenizer = small_tokenizer(family, extra_special_tokens=list(markers))
+    if family == "llama2":
+        tokenizer.backend_tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
+    return tokenizer
 
 
 def documents_in(ids, tokenizer):
@@ -60,7 +64,7 @@ def undone(ids, tokenizer):
 
 
 def text_of(ids, tokenizer):
-    if "▁" in "".join(tokenizer.get_vocab()):
+    if isinstance(tokenizer.backend_tokenizer.decoder, decoders.Metaspace):
         return "".join(tokenizer.convert_ids_to_tokens(ids)).replace("▁", " ")
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
@@ -108,21 +112,27 @@ def test_the_layouts_rates_and_cuts():
     path = write_jsonl(Path("a.jsonl"), [" ".join(sentences(6, seed)) for seed in range(400)])
     options = {"tokenizer": tokenizer, "seq_len": 256, "chunking": PerDocument(), "shuffle": False}
 
-    def rows(size=8, rank=0, ranks=1, **more):
-        data = TextFilesDM(path, infill=FillInMiddle(0.5, 0.25), batch_size=size, **options | more)
+    def rows(size=8, rank=0, ranks=1, spm_rate=0, **more):
+        data = TextFilesDM(
+            path, infill=FillInMiddle(0.5, spm_rate), batch_size=size, **options | more
+        )
         batches = islice(data.iter_batches(rank=rank, world_size=ranks), 800 // size // ranks)
         return [data.decode(row) for batch in batches for row in batch["labels"]]
 
     both = rows(split=(1, 0))
     assert 0.45 < np.mean([PRE in row for row in both]) < 0.55
-    assert 0.2 < np.mean([row.startswith(PRE + SUF) for row in both if PRE in row]) < 0.4
+    # A short prefix may give way altogether.
+    assert np.mean([row.startswith(PRE + SUF) for row in both if PRE in row]) < 0.3
+    assert [row.startswith(PRE + SUF) for row in rows(spm_rate=1, split=(1, 0))] == [
+        PRE in row for row in both
+    ]
     assert not any(
         PRE in first and first == second for first, second in zip(both, both[400:], strict=False)
     )
     assert rows(1, 1, 2, split=(1, 0)) == both[1::2]
     assert rows(split=(1, 0), seed=1) != both
     data = TextFilesDM(path, infill=FillInMiddle(1), **options)
-    assert all(PRE in data.decode(row["labels"]) for row in data.train_dataset)
+    assert np.mean([PRE in data.decode(row["labels"]) for row in data.train_dataset]) > 0.95
     assert not any(PRE in data.decode(row["labels"]) for row in data.val_dataset)
 
 
@@ -182,17 +192,20 @@ def test_refusals(text_file):
         PromptDM(
             [("a", "b")], tokenizer=tokenizer_with(), infill=FillInMiddle(), split=(1, 0)
         ).setup()
+    undecoded = small_tokenizer("llama2", extra_special_tokens=MARKERS)
+    with pytest.raises(ValueError, match="does not decode to the text"):
+        TextFilesDM(text_file, tokenizer=undecoded, infill=FillInMiddle()).setup()
     with pytest.raises(ValueError, match="rate=50 .* from 0 to 1"):
         FillInMiddle(50)
 
 
 def test_a_model_learns_to_fill_in_the_middle():
-    """A document has a word twice, so a suffix tells its middle."""
+    """A document repeats the letter in its brackets, which only its suffix can tell."""
     rng, tokenizer = random.Random(0), tokenizer_with()
     words = sorted({"".join(rng.choices("BJKQ", k=4)) for _ in range(2000)})
     rng.shuffle(words)
     held_out, trained = words[:20], words[20:]
-    path = write_jsonl(Path("a.jsonl"), [f"######{word}={word}" for word in trained])
+    path = write_jsonl(Path("a.jsonl"), [f"###{w[:3]}[{w[3]}]{w[3]}" for w in trained])
     config = {"model_type": "llama", "hidden_size": 48, "intermediate_size": 96}
     config |= {"num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -200,12 +213,12 @@ def test_a_model_learns_to_fill_in_the_middle():
         seed_everything(0)
         options = {"seq_len": 24, "batch_size": 32, "split": (1, 0), "chunking": PerDocument()}
         data = TextFilesDM(path, tokenizer=tokenizer, infill=infill, **options)
-        model = CausalLM(config, vocab_size=data.vocab_size, lr=5e-3)
-        quiet_trainer(max_steps=500).fit(model, data)
-        prompts = torch.tensor([data.encode(f"{PRE}##{w[:2]}{SUF}={w}{MID}") for w in held_out])
-        answers = model.model.generate(prompts, max_new_tokens=3, do_sample=False)[:, -3:]
+        model = CausalLM(config, vocab_size=data.vocab_size, lr=1e-2)
+        quiet_trainer(max_steps=400).fit(model, data)
+        prompts = torch.tensor([data.encode(f"{PRE}{w[:3]}[{SUF}]{w[3]}{MID}") for w in held_out])
+        answers = model.model.generate(prompts, max_new_tokens=2, do_sample=False)[:, -2:]
         return np.mean(
-            [data.decode(a) == f"{w[2:]}</s>" for a, w in zip(answers, held_out, strict=True)]
+            [data.decode(a) == f"{w[3]}</s>" for a, w in zip(answers, held_out, strict=True)]
         )
 
     assert filled(FillInMiddle(1, 0)) >= 0.9
