@@ -202,7 +202,7 @@ def test_refusals(text_file):
 def test_a_model_learns_to_fill_in_the_middle():
     """A document repeats the letter in its brackets, which only its suffix can tell."""
     rng, tokenizer = random.Random(0), tokenizer_with()
-    words = sorted({"".join(rng.choices("BJKQ", k=4)) for _ in range(2000)})
+    words = sorted({"".join(rng.choices("0123", k=3)) + rng.choice("BJKQ") for _ in range(2000)})
     rng.shuffle(words)
     held_out, trained = words[:20], words[20:]
     path = write_jsonl(Path("a.jsonl"), [f"###{w[:3]}[{w[3]}]{w[3]}" for w in trained])
@@ -213,7 +213,7 @@ def test_a_model_learns_to_fill_in_the_middle():
         seed_everything(0)
         options = {"seq_len": 24, "batch_size": 32, "split": (1, 0), "chunking": PerDocument()}
         data = TextFilesDM(path, tokenizer=tokenizer, infill=infill, **options)
-        model = CausalLM(config, vocab_size=data.vocab_size, lr=1e-2)
+        model = CausalLM(config, vocab_size=data.vocab_size, lr=1.5e-3)
         quiet_trainer(max_steps=400).fit(model, data)
         prompts = torch.tensor([data.encode(f"{PRE}{w[:3]}[{SUF}]{w[3]}{MID}") for w in held_out])
         answers = model.model.generate(prompts, max_new_tokens=2, do_sample=False)[:, -2:]
