@@ -51,7 +51,7 @@ class RowPrinter:
         for row, (long, first, room) in enumerate(places[:limit].tolist()):
             ((_, source, own),) = dataset.divided(request.indices[long : long + 1])
             name = names[source.number] if len(names) > 1 else names[0]
-            starts, lengths, _ = source.spans(own)
+            starts, lengths = (array.tolist() for array in source.spans(own)[:2])
             leads = int(source.rows.first_token is not None)
             within = range(first - leads, first - leads + room + layout.overlap)
             spans = list(_clipped(zip(starts, lengths, strict=True), within))

@@ -1,7 +1,7 @@
 """From spans of tokens to a batch, in either format. No two tensors of a batch share memory."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -19,6 +19,8 @@ from .chunking import Layout, Rows, Spans
 Batch: TypeAlias = dict[str, Any] | tuple[torch.Tensor, ...]
 Ints: TypeAlias = NDArray[np.int64]
 IGNORED = -100
+# Rows are found a block at a time, which spreads that work over many batches.
+_BLOCK_ROWS, _BLOCK_TOKENS = 4096, 2**22
 # Whatever in this process tells FlashAttention where documents end.
 flash_guards: WeakSet[Any] = WeakSet()
 
@@ -53,6 +55,14 @@ class Request(NamedTuple):
         return self.cut or Cut(seq_len, 0, len(self.indices))
 
 
+def in_blocks(requests: Iterator[Request], width: int) -> Iterator[list[Request]]:
+    """They start small, so that the first batch does not wait."""
+    count, most = 1, min(_BLOCK_ROWS, _BLOCK_TOKENS // width)
+    while block := list(islice(requests, count)):
+        yield block
+        count = max(1, min(4 * count, most // len(block[0].indices)))
+
+
 @dataclass(slots=True)
 class TokenRows:
     """Arrays of one shape. None stands for the plain case, which costs nothing."""
@@ -79,29 +89,90 @@ class TokenRows:
         return np.asarray(is_target[:, 1:].any(axis=1))
 
 
+class Shape(NamedTuple):
+    """How some rows are filled."""
+
+    # The tokens in each row.
+    fills: Ints
+    # If documents are isolated: the row and the place in it at which each one ends.
+    rows: Ints | None = None
+    ends: Ints | None = None
+
+    @classmethod
+    def of(cls, store: TokenStore, rows: Rows, spans: Spans, by_document: bool) -> "Shape":
+        starts, lengths, per_row = spans
+        cuts = lengths.cumsum()
+        stops = cuts if per_row is None else cuts[per_row.cumsum() - 1]
+        fills = lengths if per_row is None else np.diff(stops, prepend=0)
+        # A row's leading token joins its first document.
+        fills = fills + (rows.first_token is not None)
+        if not by_document:
+            return cls(fills)
+        cuts = store.document_cuts(starts, lengths) if per_row is None else cuts
+        numbers = stops.searchsorted(cuts)
+        return cls(fills, numbers, cuts - (stops - fills)[numbers])
+
+
+class Runs:
+    """Rows of one width, end to end, as runs that are each a document's or padding."""
+
+    def __init__(self, shape: Shape, width: int) -> None:
+        self._width, self._isolates = width, shape.ends is not None
+        firsts = np.arange(len(shape.fills) + 1) * width
+        bounds = [firsts, firsts[:-1] + shape.fills]
+        bounds += [] if shape.rows is None else [shape.rows * width + shape.ends]
+        ordered = np.sort(np.concatenate(bounds))
+        is_run = (lengths := np.diff(ordered)) > 0
+        self.starts, self.lengths = ordered[:-1][is_run], lengths[is_run]
+        self.rows, places = np.divmod(self.starts, width)
+        self.is_real = places < shape.fills[self.rows]
+        self._firsts = self.starts.searchsorted(firsts).tolist()
+        self._padded = [0, *(shape.fills < width).cumsum().tolist()]
+
+    def targets(self) -> Ints:
+        """In each row. The first token of a run is none."""
+        return np.add.reduceat((self.lengths - 1) * self.is_real, self._firsts[:-1])
+
+    def mark(self, tokens: Ints, first: int) -> TokenRows:
+        """Given the tokens of the rows from `first` on."""
+        stop, marked = first + len(tokens), TokenRows(tokens)
+        own = slice(self._firsts[first], self._firsts[stop])
+        if self._padded[first] < self._padded[stop]:
+            is_real = self.is_real[own].repeat(self.lengths[own]).reshape(tokens.shape)
+            marked.is_real = marked.is_target = is_real
+        if self._isolates:
+            starts = self.starts[own] - first * self._width
+            positions = starts.repeat(self.lengths[own])
+            np.subtract(_counting(tokens.size), positions, out=positions)
+            is_target = np.ones(tokens.shape, bool) if marked.is_real is None else is_real.copy()
+            is_target.put(starts, False)
+            marked.positions, marked.is_target = positions.reshape(tokens.shape), is_target
+        return marked
+
+
 def read_rows(
     store: TokenStore, rows: Rows, layout: Layout, spans: Spans, is_blank: bool = False
 ) -> TokenRows:
     """Blank rows have zeros for tokens, which are then not read."""
-    starts, lengths, per_row = spans
-    pieces = _pieces_by_row(store, spans) if rows.isolates or per_row else None
-    row_lengths = lengths if per_row is None or pieces is None else [*map(sum, pieces)]
-    lead = int(rows.first_token is not None)
-    width = max(1 + layout.overlap, *row_lengths) if rows.is_ragged else layout.width
-    shape = len(row_lengths), width
+    starts, lengths = spans.starts.tolist(), spans.lengths.tolist()
+    shape, lead = Shape.of(store, rows, spans, rows.isolates), int(rows.first_token is not None)
+    width = max(1 + layout.overlap, shape.fills.max()) if rows.is_ragged else layout.width
+    size = len(shape.fills), int(width)
     flat = np.zeros(sum(lengths), np.int64) if is_blank else store.gather(starts, lengths)
     is_real = None
-    if len(flat) < shape[0] * (width - lead):
-        is_real = np.arange(width) < np.array(row_lengths)[:, None] + lead
-    block = TokenRows(_place(flat, shape, lead, is_real, layout.pad), is_real, is_real)
+    if len(flat) < size[0] * (width - lead):
+        is_real = _counting(size[1]) < shape.fills[:, None]
+    tokens = _place(flat, size, lead, is_real, layout.pad)
     if rows.first_token is not None:
-        block.tokens[:, 0] = rows.first_token
+        tokens[:, 0] = rows.first_token
+    block = (
+        Runs(shape, size[1]).mark(tokens, 0)
+        if rows.isolates
+        else TokenRows(tokens, is_real, is_real)
+    )
     if store.has_loss_mask:
-        block.is_target = _place(store.gather_loss_mask(starts, lengths), shape, lead, is_real, 0)
-    if rows.isolates and pieces is not None:
-        block.positions = _positions(pieces, lead, width)
-        follows_on = block.positions != 0
-        block.is_target = follows_on if block.is_target is None else block.is_target & follows_on
+        mask = _place(store.gather_loss_mask(starts, lengths), size, lead, is_real, 0)
+        block.is_target = mask if block.is_target is None else mask & block.is_target
     return block
 
 
@@ -132,15 +203,6 @@ def cut_rows(long: TokenRows, cut: Cut, layout: Layout) -> TokenRows:
     return short
 
 
-def _pieces_by_row(store: TokenStore, spans: Spans) -> list[list[int]]:
-    """The lengths of the documents, or pieces of them, in each row."""
-    if spans.per_row is None:
-        store.expect_documents_at(spans.starts)
-        return list(map(store.split_at_documents, spans.starts, spans.lengths))
-    lengths = iter(spans.lengths)
-    return [list(islice(lengths, count)) for count in spans.per_row]
-
-
 def _place(
     flat: NDArray[Any],
     shape: tuple[int, int],
@@ -156,16 +218,6 @@ def _place(
     else:
         placed[:, lead:][is_real[:, lead:]] = flat
     return placed
-
-
-def _positions(pieces: list[list[int]], lead: int, width: int) -> Ints:
-    """A row's leading token joins its first document. Its padding is a document of its own."""
-    counting = _counting(width)
-    runs = []
-    for lengths in pieces:
-        lengths[0] += lead
-        runs += [counting[:length] for length in (*lengths, width - sum(lengths))]
-    return np.concatenate(runs).reshape(-1, width)
 
 
 @lru_cache(maxsize=8)

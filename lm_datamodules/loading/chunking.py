@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ..errors import UserError, check_flags, whole_number
 from ..hashing import key_of, scramble
 from ..tokens import TokenStore
+from ..tokens.store import ranges
 from .cached_array import CachedArray
 
 _NEVER_ALL_SINGLE = 16
@@ -45,10 +46,10 @@ class Layout:
 class Spans(NamedTuple):
     """The runs of tokens that make up some rows, in order."""
 
-    starts: list[int]
-    lengths: list[int]
+    starts: NDArray[np.int64]
+    lengths: NDArray[np.int64]
     # How many of the spans each row takes. None if each takes one.
-    per_row: list[int] | None = None
+    per_row: NDArray[np.int64] | None = None
 
 
 class Rows(ABC):
@@ -176,12 +177,12 @@ class _PackedRows(Rows):
             room = np.minimum(self._stride, self._last_start - starts + 1).astype(np.uint64)
             starts += (scramble(indices.astype(np.uint64), self._key) % room).astype(np.int64)
         if not (self._keeps_tail or self._with_bos):
-            return Spans(starts.tolist(), [self._length] * len(starts))
+            return Spans(starts, np.full_like(starts, self._length))
         stops = np.minimum(starts + self._length, self._tokens)
         if self._with_bos:
             firsts = self._with_bos.gather(starts.tolist(), [1] * len(starts))
             starts += (firsts == self.first_token) & (stops - starts > 1)
-        return Spans(starts.tolist(), (stops - starts).tolist())
+        return Spans(starts, stops - starts)
 
     def maybe_targetless(self) -> NDArray[np.int64]:
         # Isolated documents of one token each can fill a row, but hardly a long one.
@@ -213,8 +214,9 @@ class BestFit(Chunking):
 def _best_fit(bounds: NDArray[np.int64], width: int) -> NDArray[np.int64]:
     """The number of rows, where each row's pieces begin, then each piece's start and length."""
     counts = -(-np.diff(bounds) // width)
-    starts = np.repeat(bounds[:-1], counts) + _count_within(counts) * width
-    lengths = np.minimum(np.repeat(bounds[1:], counts) - starts, width)
+    documents, numbers = ranges(np.zeros_like(counts), counts)
+    starts = bounds[documents] + numbers * width
+    lengths = np.minimum(bounds[documents + 1] - starts, width)
     longest_first = np.argsort(-lengths, kind="stable")
     rows = np.array(_assign_rows(lengths[longest_first].tolist(), width), np.int64)
     pieces = np.column_stack([starts, lengths])[longest_first[np.argsort(rows, kind="stable")]]
@@ -244,12 +246,6 @@ def _assign_rows(lengths: list[int], width: int) -> list[int]:
     return assigned
 
 
-def _count_within(counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
-    firsts: NDArray[np.int64] = np.repeat(counts.cumsum() - counts, counts)
-    return np.arange(len(firsts), dtype=np.int64) - firsts
-
-
 class _BestFitRows(Rows):
     def __init__(self, plan: CachedArray, tokens: int, width: int, isolates: bool) -> None:
         self.isolates = isolates
@@ -261,8 +257,8 @@ class _BestFitRows(Rows):
         rows, firsts = indices % self.count, self._plan.values[1:]
         pieces = self._plan.values[self.count + 2 :].reshape(-1, 2)
         per_row = firsts[rows + 1] - firsts[rows]
-        starts, lengths = pieces[np.repeat(firsts[rows], per_row) + _count_within(per_row)].T
-        return Spans(starts.tolist(), lengths.tolist(), per_row.tolist())
+        starts, lengths = pieces[ranges(firsts[rows], firsts[rows + 1])[1]].T
+        return Spans(starts, lengths, per_row)
 
     def maybe_targetless(self) -> NDArray[np.int64]:
         # Rows start with their longest piece, and come in falling order of it.
@@ -298,7 +294,7 @@ class _DocumentRows(Rows):
     def spans(self, indices: NDArray[np.int64]) -> Spans:
         rows, bounds = indices % self.count, self._plan.values
         starts = bounds[rows]
-        return Spans(starts.tolist(), np.minimum(bounds[rows + 1] - starts, self._width).tolist())
+        return Spans(starts, np.minimum(bounds[rows + 1] - starts, self._width))
 
     def maybe_targetless(self) -> NDArray[np.int64]:
         return np.flatnonzero(np.diff(self._plan.values[:-1]) == 1)
@@ -329,7 +325,7 @@ class _SlidingRows(Rows):
         self.dropped = tokens - (self.count and (self.count - 1) * min(stride, width) + width)
 
     def spans(self, indices: NDArray[np.int64]) -> Spans:
-        return Spans((indices % self.count * self._stride).tolist(), [self._width] * len(indices))
+        return Spans(indices % self.count * self._stride, np.full_like(indices, self._width))
 
 
 def _planned(

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch.utils.data import Dataset
 from ..errors import UserError, check_choice
 from ..reporting import counted
 from ..tokens.store import Stored
-from .batches import FORMATS, Batch, Ints, Request, TokenRows, cut_rows, rows_of
+from .batches import FORMATS, Batch, Ints, Request, Runs, Shape, TokenRows, cut_rows, rows_of
 from .order import Order
 from .source_order import ROW_BITS, Version
 from .source_rows import SourceRows
@@ -58,6 +59,7 @@ class RowDataset(Dataset[Batch]):
         self._bounds = np.cumsum([0, *map(len, parts)])
         self._epoch, self._is_epoch_new = 0, False
         self.layout, self.batch_format = parts[0].layout, parts[0].batch_format
+        self._rewrites = any(part.rewrites for part in parts)
         self.is_remote = any(part.store.is_remote for part in parts)
         self.pads = any(part.pads for part in parts)
         self.is_ragged = any(part.is_ragged for part in parts)
@@ -154,13 +156,12 @@ class RowDataset(Dataset[Batch]):
         for number in set(numbers.tolist()):
             yield (which := np.flatnonzero(numbers == number)), self.parts[number], own[which]
 
-    def rows_at(self, request: Request, tokens: Ints | None = None) -> TokenRows:
-        """What a sampler asks for. The `tokens` may have been read already."""
-        indices = request.indices
-        rows = self.read(indices) if tokens is None else TokenRows(tokens.reshape(len(indices), -1))
+    def rows_at(self, request: Request, read: TokenRows | None = None) -> TokenRows:
+        """What a sampler asks for. Its rows may have been `read` already."""
+        rows = read or self.read(request.indices)
         if request.cut is not None:
             rows = cut_rows(rows, request.cut, self.layout)
-        if any(part.rewrites for part in self.parts):
+        if self._rewrites:
             self._rewrite(rows, request)
         if request.is_padding:
             rows.is_target = np.zeros(rows.tokens.shape, bool)
@@ -203,33 +204,40 @@ class RowDataset(Dataset[Batch]):
                 merged.positions[place] = block.positions
         return merged
 
-    def stored(self, indices: Ints) -> Stored | None:
-        """The rows where they lie, if each is a whole run of tokens and nothing more."""
-        if not self.is_plain:
-            return None
-        parts = []
+    def read_block(self, indices: Ints, counts: list[int]) -> Iterator[TokenRows | None]:
+        """So many rows at a time, found all at once. None where `read` must do the work."""
+        stored, shapes = [], []
         for which, rows, own in self.divided(indices):
-            if (part := rows.stored(own)) is None or len(self.parts) == 1:
-                return part
-            parts.append(part._replace(spans=which[part.spans]))
-        pieces, spans, dtypes, sizes = zip(*parts, strict=True)
-        if len(set(dtypes)) > 1:
-            return None
-        order = (joined := np.concatenate(spans)).argsort(kind="stable")
-        checked = min(filter(None, sizes), default=None)
-        return Stored(np.concatenate(pieces)[order], joined[order], dtypes[0], checked)
+            if not (found := self._is_simple(rows) and rows.stored(own)):
+                return repeat(None)
+            is_all = isinstance(which, slice)
+            stored.append(found[0] if is_all else found[0]._replace(spans=which[found[0].spans]))
+            shapes += [(which, found[1])] if found[1] else []
+        if len({part.dtype for part in stored}) > 1:
+            return repeat(None)
+        read = (Stored.joined(stored) if len(stored) > 1 else stored[0]).widened(counts)
+        width = self.layout.width
+        if not shapes:
+            return (None if one is None else TokenRows(one.reshape(-1, width)) for one in read)
+        runs, firsts = self._runs(shapes, len(indices)), accumulate(counts, initial=0)
+        return (
+            None if one is None else runs.mark(one.reshape(-1, width), first)
+            for one, first in zip(read, firsts, strict=False)
+        )
 
     def prefetch(self, indices: Ints) -> None:
         """Start to fetch these rows from the disk."""
         for _, rows, own in self.divided(indices):
             rows.prefetch(own)
 
-    def targets_in(self, request: Request) -> int:
-        """How many tokens these rows have to predict, found without reading one."""
-        layout, cut = self.layout, request.cut_at(self.layout.seq_len)
-        if self.is_plain:
-            return int((cut.places(layout.seq_len)[2] + layout.overlap - 1).sum())
-        return cut_rows(self.read(request.indices, is_blank=True), cut, layout).targets()
+    def targets_in(self, requests: list[Request]) -> list[int]:
+        """How many tokens each of these has to predict, found without reading one."""
+        if any(request.cut for request in requests) or not all(map(self._is_simple, self.parts)):
+            return [*map(self._targets_in, requests)]
+        indices = np.concatenate([request.indices for request in requests])
+        shapes = [(which, rows.shape(own)) for which, rows, own in self.divided(indices)]
+        firsts = [*accumulate((len(request.indices) for request in requests[:-1]), initial=0)]
+        return [*map(int, np.add.reduceat(self._runs(shapes, len(indices)).targets(), firsts))]
 
     def padding_in(self, request: Request) -> list[int]:
         """The padding in these rows, by the number of their source."""
@@ -273,6 +281,26 @@ class RowDataset(Dataset[Batch]):
             return self.by_source[""].summary()
         lines = [f"  {n}: {r.summary()}{self.notes.get(n, '')}" for n, r in self.by_source.items()]
         return "\n".join([counted(len(self), "row"), *lines])
+
+    def _is_simple(self, rows: SourceRows) -> bool:
+        return rows.is_simple and rows.rows.isolates == self.isolates and not self.is_ragged
+
+    def _runs(self, shapes: list[tuple[Any, Shape]], count: int) -> Runs:
+        """Of so many rows, given which of them each shape is for. The rest are full."""
+        numbers, fills = np.arange(count), np.full(count, self.layout.width)
+        for which, shape in shapes:
+            fills[which] = shape.fills
+        if not self.isolates:
+            return Runs(Shape(fills), self.layout.width)
+        rows = np.concatenate([numbers[which][shape.rows] for which, shape in shapes])
+        ends = np.concatenate([shape.ends for _, shape in shapes])
+        return Runs(Shape(fills, rows, ends), self.layout.width)
+
+    def _targets_in(self, request: Request) -> int:
+        layout, cut = self.layout, request.cut_at(self.layout.seq_len)
+        if self.is_plain:
+            return int((cut.places(layout.seq_len)[2] + layout.overlap - 1).sum())
+        return cut_rows(self.read(request.indices, is_blank=True), cut, layout).targets()
 
     def _rewrite(self, rows: TokenRows, request: Request) -> None:
         """After any cut, since a stage's short row must make sense alone."""

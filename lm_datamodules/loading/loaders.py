@@ -1,7 +1,7 @@
 """DataLoaders that fetch a whole batch with one call to the dataset."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, pairwise, repeat
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +10,13 @@ from torch.utils.data import DataLoader
 
 from ..errors import UserError
 from ..storage import ReadAhead, blocks_read
-from .batches import Batch, Ints, Request, refuse_flash_leak
+from .batches import Batch, Request, in_blocks, refuse_flash_leak
 from .dataset import RowDataset
 from .samplers import EpochSampler, PredictBatches, PredictSampler, RankSampler, WholeBatches
 from .state import DataState
 
 # How far a loader reads ahead from a URL: the least of these, but two batches at any rate.
 _AHEAD_BATCHES, _AHEAD_ROWS, _AHEAD_TOKENS = 64, 512, 2**21
-# Local rows are found a block at a time, which spreads that work over many batches.
-_BLOCK_ROWS, _BLOCK_TOKENS = 2048, 2**22
 
 
 class Workers(NamedTuple):
@@ -139,23 +137,13 @@ def predict_loader(
 def _read_in_blocks(dataset: RowDataset, requests: Iterator[Request]) -> Iterator[Batch]:
     """While reads reach the disk, the kernel is told of each block before the last is served."""
     reads = blocks_read()
-    for block, coming in pairwise(chain(_blocks(requests, dataset.layout.width), [None])):
-        assert block is not None
+    for block, coming in pairwise(chain(in_blocks(requests, dataset.layout.width), [[]])):
         # Telling takes longer than reading from the page cache does.
         if reads != (reads := blocks_read()) and coming:
-            dataset.prefetch(coming[1])
-        stored, counts = dataset.stored(block[1]), [len(request.indices) for request in block[0]]
-        read = stored.widened(counts) if stored else repeat(None)
-        for request, tokens in zip(block[0], read, strict=False):
-            yield dataset.as_batch(dataset.rows_at(request, tokens))
-
-
-def _blocks(requests: Iterator[Request], width: int) -> Iterator[tuple[list[Request], Ints]]:
-    """They start small, so that the first batch does not wait."""
-    count, most = 1, min(_BLOCK_ROWS, _BLOCK_TOKENS // width)
-    while batches := list(islice(requests, count)):
-        yield batches, (indices := np.concatenate([batch.indices for batch in batches]))
-        count = max(1, min(2 * count, most * len(batches) // len(indices)))
+            dataset.prefetch(np.concatenate([request.indices for request in coming]))
+        indices = [request.indices for request in block]
+        read = dataset.read_block(np.concatenate(indices), [*map(len, indices)])
+        yield from map(dataset.as_batch, map(dataset.rows_at, block, read))
 
 
 def _read_ahead(dataset: RowDataset, coming: Iterator[Any]) -> Iterator[Batch]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..tokens.filtered import FilteredStore
+from ..tokens.store import ranges
 from .batches import Ints
 from .chunking import Packed, PerDocument, Sliding
 from .plan import Plan
@@ -92,13 +93,13 @@ def _pieces(dataset: SourceRows, pass_: int, starts: Ints, length: int, n: int) 
     found = [np.empty((5, 0), np.int64)]
     for rows in _candidates(dataset, pass_, starts, length):
         spans = dataset.spans(pass_ * len(dataset) + rows)
-        begins, sizes = np.array(spans.starts), np.array(spans.lengths)
-        counts = np.array(spans.per_row or [1] * len(rows))
+        begins, sizes = spans.starts, spans.lengths
+        counts = np.ones_like(rows) if spans.per_row is None else spans.per_row
         before = sizes.cumsum() - sizes
         offsets = before - np.repeat(before[counts.cumsum() - counts], counts)
         offsets += dataset.rows.first_token is not None
         low = starts.searchsorted(begins - length, "right")
-        span, place = _ranges(low, starts.searchsorted(begins + sizes))
+        span, place = ranges(low, starts.searchsorted(begins + sizes))
         start = np.maximum(begins[span], starts[place])
         size = np.minimum((begins + sizes)[span], starts[place] + length) - start
         row, offset = np.repeat(rows, counts)[span], offsets[span] + start - begins[span]
@@ -125,12 +126,5 @@ def _candidates(dataset: SourceRows, pass_: int, starts: Ints, length: int) -> I
         high = np.where(is_before, high, middle)
     firsts, stops = np.split(low, 2)
     firsts[1:] = np.maximum(firsts[1:], stops[:-1])
-    if len(rows := _ranges(firsts, stops)[1]):
+    if len(rows := ranges(firsts, stops)[1]):
         yield rows
-
-
-def _ranges(firsts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-    """All the numbers in these ranges, after the index of the range that each is from."""
-    counts = stops - firsts
-    which = np.repeat(np.arange(len(counts)), counts)
-    return which, np.arange(len(which)) + (stops - counts.cumsum())[which]

@@ -66,7 +66,7 @@ class OrderedDataset(Dataset[Batch]):
         step, slot = divmod(batch, self._step_rows // self._batch_size)
         step += int(self._epoch) * self._steps
         segment, first = self._plan.segment_at(step), slot * self._batch_size
-        whole = segment.whole(self._plan.indices, step)
+        (whole,) = segment.wholes(self._plan.indices, range(step, step + 1))
         return rows_of(
             self._plan.dataset[segment.part(whole, range(first, first + self._batch_size))]
         )

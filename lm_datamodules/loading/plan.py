@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..reporting import counted
-from .batches import Ints, Request
+from .batches import Ints, Request, in_blocks
 from .dataset import RowDataset
 from .options import Options
 from .order import Order
@@ -173,13 +173,15 @@ class Plan:
         """One rank's batches for each step, from `step` to the end of its epoch."""
         is_weighted = self.is_weighted
         for segment, steps in list(self._rest_of_epoch(step)):
-            for now, batches in zip(steps, segment.shard(self.indices, steps, rank), strict=True):
-                if is_weighted:
+            shards = segment.shard(self.indices, steps, rank)
+            if not is_weighted:
+                yield from shards
+                continue
+            for wholes in in_blocks(segment.wholes(self.indices, steps), self.options.seq_len):
+                for targets, batches in zip(self.dataset.targets_in(wholes), shards, strict=False):
                     # The loop averages gradients over all of these, even in a short last step.
-                    targets = self.dataset.targets_in(segment.whole(self.indices, now))
                     items = max(1, targets) / (segment.ranks * segment.accumulation)
-                    batches = [batch._replace(items=items) for batch in batches]
-                yield batches
+                    yield [Request(one.indices, one.cut, items, one.is_padding) for one in batches]
 
     @property
     def is_weighted(self) -> bool:
@@ -249,7 +251,7 @@ class Plan:
         """With the padding so far taken off its counts of tokens."""
         sources = list(self.order.sources.values())
         for step in range(self._counted, self.step) if self.dataset.pads else ():
-            whole = self.segment_at(step).whole(self.indices, step)
+            (whole,) = self.segment_at(step).wholes(self.indices, range(step, step + 1))
             for number, padding in enumerate(self.dataset.padding_in(whole)):
                 sources[number].tokens_offset -= padding
                 self._tokens_offset -= padding

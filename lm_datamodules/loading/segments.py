@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -130,15 +130,16 @@ class EpochSegment:
         """The global batches of these steps, which lie in one epoch."""
         return self.locate(steps.start)[1][: len(steps) * self.accumulation]
 
-    def whole(self, indices_at: IndicesAt, step: int) -> Request:
-        """All the rows of a step."""
-        firsts = [*map(self.position_of, self.batches(range(step, step + 1)))]
-        positions = np.add.outer(firsts, np.arange(self.pace.global_batch))
-        return Request(indices_at(positions.ravel(), self.step))
+    def wholes(self, indices_at: IndicesAt, steps: range) -> Iterator[Request]:
+        """All the rows of each of these steps, which lie in one epoch."""
+        batches = self._indices(indices_at, self.batches(steps), np.arange(self.pace.global_batch))
+        while step := [*islice(batches, self.pace.accumulation)]:
+            yield Request(step[0] if len(step) == 1 else np.concatenate(step))
 
     def shard(self, indices_at: IndicesAt, steps: range, rank: int) -> Iterator[list[Request]]:
         """One rank's batches for each of these steps."""
-        requests = map(Request, self._indices(indices_at, self.batches(steps), rank))
+        mine = np.arange(self.pace.batch_size) + rank * self.pace.batch_size
+        requests = map(Request, self._indices(indices_at, self.batches(steps), mine))
         return iter(lambda: list(islice(requests, self.pace.accumulation)), [])
 
     def part(self, whole: Request, rows: range) -> Request:
@@ -166,9 +167,9 @@ class EpochSegment:
         since = position - self.pass_end
         return -since if since < 0 else self.pass_rows - since % self.pass_rows
 
-    def _indices(self, indices_at: IndicesAt, batches: range, rank: int) -> Iterator[Ints]:
-        size, global_size = self.pace.batch_size, self.pace.global_batch
-        mine = np.arange(size) + rank * size
+    def _indices(self, indices_at: IndicesAt, batches: range, mine: Ints) -> Iterator[Ints]:
+        """Those at the places `mine` of each global batch."""
+        size, global_size = len(mine), self.pace.global_batch
         while batches:
             first = self.position_of(batches[0])
             in_this_pass = self._rest_of_pass(first) // global_size
@@ -239,19 +240,23 @@ class StageSegment:
     def batches(self, steps: range) -> range:
         return range(len(steps) * self.accumulation)
 
-    def whole(self, indices_at: IndicesAt, step: int) -> Request:
-        """All the rows of a step."""
-        first, stop = self.position_at(step), self.position_at(step + 1)
-        indices = indices_at(np.arange(first // self.long, -(-stop // self.long)), self.step)
-        return Request(indices, Cut(self.seq_len, first % self.long, self.rows))
+    def wholes(self, indices_at: IndicesAt, steps: range) -> Iterator[Request]:
+        """All the rows of each of these steps."""
+        at_once = max(1, _BLOCK_ROWS * self.long // self.tokens_per_step // 8)
+        for first in steps[::at_once]:
+            places = [*map(self.position_at, range(first, min(first + at_once, steps.stop) + 1))]
+            base = places[0] // self.long
+            indices = indices_at(np.arange(base, -(-places[-1] // self.long)), self.step)
+            for start, stop in pairwise(places):
+                own = indices[start // self.long - base : -(-stop // self.long) - base]
+                yield Request(own, Cut(self.seq_len, start % self.long, self.rows))
 
     def shard(self, indices_at: IndicesAt, steps: range, rank: int) -> Iterator[list[Request]]:
         """One rank's batches for each of these steps. The shares differ by one row at most."""
         slots = self.accumulation * self.ranks
         bounds = [-(-slot * self.rows // slots) for slot in range(slots + 1)]
         shares = [range(*bounds[slot : slot + 2]) for slot in range(rank, slots, self.ranks)]
-        for step in steps:
-            whole = self.whole(indices_at, step)
+        for whole in self.wholes(indices_at, steps):
             yield [self.part(whole, share) for share in shares]
 
     def steps_with(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..tokenization import Tokenizer
 from ..tokens import TokenStore
 from ..tokens.record_encoder import drop_counts
 from ..tokens.store import TRAINED, Stored
-from .batches import Ints, TokenRows, read_rows
+from .batches import Ints, Runs, Shape, TokenRows, read_rows
 from .cached_array import CachedArray
 from .chunking import BestFit, Chunking, Layout, PerDocument, Spans
 from .shuffle import permute
@@ -76,6 +76,9 @@ class SourceRows:
         self.is_plain = not (
             self.pads or self.rows.isolates or (self.masked or self.store).has_loss_mask
         )
+        # Whether a row is nothing but spans of the store and padding, all of them targets.
+        is_masked = (self.masked or self.store).has_loss_mask
+        self.is_simple = not (is_masked or self.is_ragged or self.rows.first_token is not None)
         targetless = self._find_targetless()
         # For each row that is left out, how many of those kept come before it.
         self._gaps = targetless - np.arange(len(targetless))
@@ -123,13 +126,31 @@ class SourceRows:
         store = self.masked or self.store
         return read_rows(store, self.rows, self.layout, self.spans(indices), is_blank)
 
-    def stored(self, indices: Ints) -> Stored | None:
-        """The rows where they lie, if each is a whole run of tokens and nothing more."""
-        if not self.is_plain or self.is_ragged or self.rows.first_token is not None:
+    def shape(self, indices: Ints) -> Shape:
+        return Shape.of(self.store, self.rows, self.spans(indices), self.rows.isolates)
+
+    def stored(self, indices: Ints) -> tuple[Stored, Shape | None] | None:
+        """The rows where they lie, with their padding, and their shape unless they are plain."""
+        spans = self.spans(indices)
+        if (stored := self.store.stored(*spans[:2])) is None:
             return None
-        starts, lengths, per_row = self.spans(indices)
-        are_whole = per_row is None and set(lengths) == {self.layout.width}
-        return self.store.stored(starts, lengths) if are_whole else None
+        if spans.per_row is not None:
+            stored = stored._replace(
+                spans=np.arange(len(indices)).repeat(spans.per_row)[stored.spans]
+            )
+        if self.is_plain:
+            return stored, None
+        shape = Shape.of(self.store, self.rows, spans, self.rows.isolates)
+        padding = np.full(self.layout.width, self.layout.pad).astype(stored.dtype)
+        if len(short := np.flatnonzero(shape.fills < len(padding))):
+            if padding[0] != self.layout.pad:  # token files may be too narrow for it
+                return None
+            rest = map(
+                padding.data.__getitem__, map(slice, shape.fills[short].tolist(), repeat(None))
+            )
+            pieces = np.fromiter(rest, object, len(short))
+            stored = Stored.joined([stored, stored._replace(pieces=pieces, spans=short)])
+        return stored, shape
 
     def prefetch(self, indices: Ints) -> None:
         # The kernel's own reading ahead does better for a small one.
@@ -138,32 +159,32 @@ class SourceRows:
 
     def lengths(self, indices: Ints) -> Ints:
         """The tokens in each row, padding aside."""
-        _, lengths, per_row = self.spans(indices)
-        firsts = np.cumsum([0, *per_row[:-1]]) if per_row else np.arange(len(lengths))
-        return np.asarray(np.add.reduceat(lengths, firsts) + (self.rows.first_token is not None))
+        return Shape.of(self.store, self.rows, self.spans(indices), by_document=False).fills
 
     def rewrite(self, rows: list[Ints], indices: Ints, firsts: Ints, lengths: Ints) -> None:
         """In place. Each of `rows` has so many tokens of the row at its index, from that place."""
-        starts, sizes, per_row = self.spans(indices)
-        spans, pieces = zip(starts, sizes, strict=True), []
-        split = self.store.split_at_documents if self.store.has_documents else lambda _, n: [n]
-        places = zip(rows, indices.tolist(), firsts.tolist(), lengths.tolist(), strict=True)
-        for number, (row, index, first, length) in enumerate(places):
-            own = islice(spans, per_row[number] if per_row else 1)
-            lead = int(self.rows.first_token is not None) - first
-            bounds = accumulate((size for span in own for size in split(*span)), initial=lead)
-            for start, stop in pairwise(min(max(0, bound), length) for bound in bounds):
-                key = f"{self.layout.seed}/{self.store.fingerprint}/{index}/{first + start}"
-                pieces += [Piece(row[start:stop], key)] if start < stop else []
+        shape = Shape.of(self.store, self.rows, self.spans(indices), self.store.has_documents)
+        runs, pieces = Runs(shape, width := self.layout.width), []
+        for number, at, size in (
+            np.array([runs.rows, runs.starts % width, runs.lengths]).T[runs.is_real].tolist()
+        ):
+            first = int(firsts[number])
+            start = max(at, first, self.rows.first_token is not None) - first
+            if start < (stop := min(at + size - first, lengths[number])):
+                key = (
+                    f"{self.layout.seed}/{self.store.fingerprint}/{indices[number]}/{first + start}"
+                )
+                pieces.append(Piece(rows[number][start:stop], key))
         for rewrite in self.rewrites.values():
             rewrite(pieces)
 
     def document_starts(self, index: Ints) -> list[int]:
         """Where each document, or piece of one, starts in the row with this one index."""
         starts: list[int] = []
-        split = self.store.split_at_documents
-        for start, length in zip(*self.spans(index)[:2], strict=True):
-            lengths = split(start, length) if self.store.has_documents else [length]
+        for start, length in np.column_stack(self.spans(index)[:2]).tolist():
+            lengths = (
+                self.store.split_at_documents(start, length) if self.store.has_documents else [0]
+            )
             starts += accumulate(lengths[:-1], initial=start)
         return starts
 
@@ -232,7 +253,7 @@ class SourceRows:
 
     def _have_targets(self, indices: Ints, are_neighbours: bool = False) -> NDArray[np.bool_]:
         spans, rows = self.rows.spans(indices), self.rows
-        if are_neighbours and not (rows.isolates or spans.per_row):
+        if are_neighbours and not rows.isolates and spans.per_row is None:
             starts, lengths = np.array(spans.starts), np.array(spans.lengths)
             first, stop = int(starts.min()), int((starts + lengths).max())
             if stop - first < lengths.sum():  # they overlap, so read their mask just once

@@ -113,9 +113,8 @@ class FilteredStore(TokenStore):
         if self.is_remote:
             self.whole.expect_documents_at(self.original([*positions]).tolist())
 
-    def split_at_documents(self, start: int, length: int) -> list[int]:
-        pieces = map(self.whole.split_at_documents, *self._listed([start], [length]))
-        return [length for piece in pieces for length in piece]
+    def document_cuts(self, starts: Numbers, lengths: Numbers) -> Ints:
+        return self.whole.document_cuts(*self._pieces(starts, lengths)[1:])
 
     def document_ends(self) -> Iterator[Ints]:
         last = 0

@@ -76,6 +76,14 @@ class Stored(NamedTuple):
     # Of tokens that must be checked against it.
     vocab_size: int | None
 
+    @classmethod
+    def joined(cls, parts: Sequence["Stored"]) -> "Stored":
+        """Of one type. Each span has its pieces in the order of `parts`."""
+        pieces, spans, dtypes, sizes = zip(*parts, strict=True)
+        order = (numbers := np.concatenate(spans)).argsort(kind="stable")
+        checked = min(filter(None, sizes), default=None)
+        return cls(np.concatenate(pieces)[order], numbers[order], dtypes[0], checked)
+
     def widened(self, counts: Sequence[int]) -> Iterator[Ints | None]:
         """So many spans at a time, end to end in new memory. None if an id may be out of range."""
         pieces, dtype, size = self.pieces.tolist(), self.dtype, self.vocab_size
@@ -85,14 +93,19 @@ class Stored(NamedTuple):
             yield None if is_bad else narrow.astype(np.int64)
 
 
+def ranges(firsts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """All the numbers in these ranges, after the index of the range that each is from."""
+    counts = stops - firsts
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) + (stops - counts.cumsum())[which]
+
+
 def divide(starts: Numbers, lengths: Numbers, bounds: Ints) -> tuple[Ints, Ints, Ints, Ints]:
     """Cut spans at `bounds`. Gives each piece's span, interval, start in that, and length."""
     begins = np.asarray(starts)
     stops = begins + lengths
     first = bounds.searchsorted(begins, "right") - 1
-    counts = bounds.searchsorted(stops) - first
-    spans = np.repeat(np.arange(len(begins)), counts)
-    intervals = np.arange(len(spans)) + (first - counts.cumsum() + counts)[spans]
+    spans, intervals = ranges(first, bounds.searchsorted(stops))
     begins = np.maximum(begins[spans], bases := bounds[intervals])
     return (
         spans,
@@ -242,21 +255,22 @@ class TokenStore:
             indexes = {bisect_right(self._bounds, position) - 1 for position in positions}
             list(ReadAhead(self._ends.__getitem__, indexes.difference(self._ends), _ENDS_AT_ONCE))
 
+    def document_cuts(self, starts: Numbers, lengths: Numbers) -> Ints:
+        """With these spans laid end to end, the places where documents end, in no order."""
+        _, shards, firsts, counts = divide(starts, lengths, self._bounds_array)
+        self.expect_documents_at(starts)
+        places, cuts = counts.cumsum() - counts - firsts, []
+        for index in _distinct(shards)[0]:
+            ends, own = np.asarray(self._ends[index]), np.flatnonzero(shards == index)
+            low = ends.searchsorted(firsts[own], "right")
+            which, found = ranges(low, ends.searchsorted(firsts[own] + counts[own], "right"))
+            cuts.append(ends[found] + places[own][which])
+        return np.concatenate(cuts)
+
     def split_at_documents(self, start: int, length: int) -> list[int]:
         """The lengths of the documents, or pieces of them, that make up a span."""
-        bounds, stop, lengths = self._bounds, start + length, []
-        index = bisect_right(bounds, start) - 1
-        while (base := bounds[index]) < stop:
-            ends = self._ends[index]
-            for at in range(bisect_right(ends, start - base), len(ends)):
-                if (end := base + ends[at]) >= stop:
-                    break
-                if end > start:
-                    lengths.append(end - start)
-                    start = end
-            index += 1
-        lengths.append(stop - start)
-        return lengths
+        cuts = sorted({0, *self.document_cuts([start], [length]).tolist(), length})
+        return [stop - first for first, stop in pairwise(cuts)]
 
     def document_ends(self) -> Iterator[NDArray[np.int64]]:
         """Where each document ends, a shard at a time. The last ends with the store."""
