@@ -145,11 +145,9 @@ class SourceRows:
         if len(short := np.flatnonzero(shape.fills < len(padding))):
             if padding[0] != self.layout.pad:  # token files may be too narrow for it
                 return None
-            rest = map(
-                padding.data.__getitem__, map(slice, shape.fills[short].tolist(), repeat(None))
-            )
-            pieces = np.fromiter(rest, object, len(short))
-            stored = Stored.joined([stored, stored._replace(pieces=pieces, spans=short)])
+            maps = np.fromiter(repeat(padding.data), object, len(short))
+            rest = maps, shape.fills[short], np.full_like(short, len(padding)), short
+            stored = Stored.joined([stored, Stored(*rest, stored.dtype, None)])
         return stored, shape
 
     def prefetch(self, indices: Ints) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from operator import getitem
 from typing import Any, NamedTuple, Self
 
@@ -69,8 +69,10 @@ Numbers = Sequence[int] | Ints
 class Stored(NamedTuple):
     """Spans of tokens as they lie in their maps, not yet read."""
 
-    # Each piece's bytes, and the number of the span that it is a piece of.
-    pieces: NDArray[np.object_]
+    # For each piece: its shard's tokens, its start and stop in them, and the span that it is of.
+    maps: NDArray[np.object_]
+    starts: Ints
+    stops: Ints
     spans: Ints
     dtype: np.dtype[Any]
     # Of tokens that must be checked against it.
@@ -79,16 +81,18 @@ class Stored(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["Stored"]) -> "Stored":
         """Of one type. Each span has its pieces in the order of `parts`."""
-        pieces, spans, dtypes, sizes = zip(*parts, strict=True)
-        order = (numbers := np.concatenate(spans)).argsort(kind="stable")
-        checked = min(filter(None, sizes), default=None)
-        return cls(np.concatenate(pieces)[order], numbers[order], dtypes[0], checked)
+        *arrays, dtypes, sizes = zip(*parts, strict=True)
+        maps, starts, stops, spans = map(np.concatenate, arrays)
+        order, checked = spans.argsort(kind="stable"), min(filter(None, sizes), default=None)
+        return cls(maps[order], starts[order], stops[order], spans[order], dtypes[0], checked)
 
     def widened(self, counts: Sequence[int]) -> Iterator[Ints | None]:
         """So many spans at a time, end to end in new memory. None if an id may be out of range."""
-        pieces, dtype, size = self.pieces.tolist(), self.dtype, self.vocab_size
+        dtype, size = self.dtype, self.vocab_size
+        cuts = map(slice, self.starts.tolist(), self.stops.tolist())
+        pieces = map(getitem, self.maps.tolist(), cuts)
         for first, stop in pairwise(self.spans.searchsorted([0, *accumulate(counts)]).tolist()):
-            narrow = np.frombuffer(b"".join(pieces[first:stop]), dtype)
+            narrow = np.frombuffer(b"".join(islice(pieces, stop - first)), dtype)
             is_bad = size and (narrow.max() >= size or (dtype.kind != "u" and narrow.min() < 0))
             yield None if is_bad else narrow.astype(np.int64)
 
@@ -231,10 +235,8 @@ class TokenStore:
         arrays = [self._tokens[index] for index in indexes]
         if not all(map(_is_flat, arrays)) or len({array.dtype for array in arrays}) > 1:
             return None
-        maps = np.fromiter((array.data for array in arrays), object)[which].tolist()
-        cuts = map(slice, firsts.tolist(), (firsts + counts).tolist())
-        pieces = np.fromiter(map(getitem, maps, cuts), object, len(maps))
-        return Stored(pieces, spans, arrays[0].dtype, self._vocab_size)
+        maps = np.fromiter((array.data for array in arrays), object)[which]
+        return Stored(maps, firsts, firsts + counts, spans, arrays[0].dtype, self._vocab_size)
 
     def expect(self, starts: Numbers, lengths: Numbers) -> None:
         """Start to fetch these spans from the disk."""
