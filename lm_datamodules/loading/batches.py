@@ -120,7 +120,9 @@ class Runs:
         self._width, self._isolates = width, shape.ends is not None
         firsts = np.arange(len(shape.fills) + 1) * width
         bounds = [firsts, firsts[:-1] + shape.fills]
-        bounds += [] if shape.rows is None else [shape.rows * width + shape.ends]
+        bounds += (
+            [] if shape.rows is None or shape.ends is None else [shape.rows * width + shape.ends]
+        )
         ordered = np.sort(np.concatenate(bounds))
         is_run = (lengths := np.diff(ordered)) > 0
         self.starts, self.lengths = ordered[:-1][is_run], lengths[is_run]

@@ -172,7 +172,7 @@ class Filtering:
     def _counts(self, source: str) -> list[tuple[str, int, int]]:
         names = [type(one).__name__ for one, seen, _ in self._steps if source in seen.stores]
         counts = self._summary(source)[1:].reshape(-1, 2).tolist() if names else []
-        return [(name, *pair) for name, pair in zip(names, counts, strict=True)]
+        return [(name, one[0], one[1]) for name, one in zip(names, counts, strict=True)]
 
     def _summary(self, source: str) -> Ints:
         """All that a start reads: a hash of what is kept, and each filter's counts."""

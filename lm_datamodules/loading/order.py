@@ -140,8 +140,9 @@ class Order:
 
     def shares(self, weights: Any, is_past: bool = False) -> Shares | None:
         """A stage's weights or, with None, the order's own. One corpus alone has none."""
-        given = self._weights and {name: str(weight) for name, weight in self._weights.items()}
-        if (exact := checked_weights(weights or given, list(self.sources), is_past)) is None:
+        if (
+            exact := checked_weights(weights or self._weights, list(self.sources), is_past)
+        ) is None:
             return None if "" in self.sources else self.usual
         return {name: str(share) for name, share in normalized(exact).items() if share}
 

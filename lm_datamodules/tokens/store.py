@@ -90,7 +90,7 @@ class Stored(NamedTuple):
         """So many spans at a time, end to end in new memory. None if an id may be out of range."""
         dtype, size = self.dtype, self.vocab_size
         cuts = map(slice, self.starts.tolist(), self.stops.tolist())
-        pieces = map(getitem, self.maps.tolist(), cuts)
+        pieces: Iterator[Any] = map(getitem, self.maps.tolist(), cuts)
         for first, stop in pairwise(self.spans.searchsorted([0, *accumulate(counts)]).tolist()):
             narrow = np.frombuffer(b"".join(islice(pieces, stop - first)), dtype)
             is_bad = size and (narrow.max() >= size or (dtype.kind != "u" and narrow.min() < 0))
