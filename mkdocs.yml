@@ -28,6 +28,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
             filters: ["!^_"]
             heading_level: 3
+            members: false
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -43,13 +44,14 @@ nav:
       - own-data.md
       - filters.md
       - stages.md
+      - distributed.md
       - steering.md
+      - token-files.md
       - buckets.md
       - chat.md
       - comparing.md
       - tasks.md
       - loops.md
-      - transformers-trainer.md
       - export.md
       - overlap.md
       - migrating.md
@@ -59,10 +61,9 @@ nav:
       - glossary.md
       - command-line.md
       - corpora.md
-      - token-files.md
+      - file-formats.md
       - arguments.md
       - chunking.md
-      - distributed.md
       - perplexity.md
       - cache.md
   - Background:

@@ -27,7 +27,6 @@ OFFLINE = [
         "steering",
         "buckets",
         "loops",
-        "transformers-trainer",
     )
 ]
 
