@@ -4,7 +4,7 @@
 seed_everything: 0
 model:
   model: EleutherAI/pythia-14m
-  lr: 1e-3
+  lr: 1e-4
 data:
   class_path: ChatDM
   init_args:
@@ -15,7 +15,8 @@ data:
     seq_len: 256
     batch_size: 4
 trainer:
-  max_epochs: 10
+  # So few conversations take many passes to teach a new token.
+  max_epochs: 15
   log_every_n_steps: 1
   gradient_clip_val: 1.0
   callbacks:
