@@ -34,6 +34,7 @@ _MODELS = {
 _FIGURES = {
     "speed": "Tokens/s",
     "cpu": "CPU seconds",
+    "products": "Time in matrix products, %",
     "peak": "Peak memory of the process, MB",
     "added": "Of which scoring added, MB",
 }
@@ -93,7 +94,7 @@ def _lines(label: str, runs: Runs) -> Iterator[list[str]]:
         for contender, repeats in runs.items():
             values = [run[figure] for run in repeats]
             cell = f"{median(values):{form}} ({min(values):{form}}–{max(values):{form}})"
-            if contender != first:
+            if contender != first and figure != "products":
                 ratio = ours / median(values)
                 cell += (
                     f": **{ratio:.2f}×**" if figure in ("speed", "cpu") else f": **{ratio:.0%}**"

@@ -5,6 +5,7 @@ it. Arithmetic that treats every logit alike, such as scaling and soft-capping, 
 tile. Anything else gets the real logits, so no behaviour of the model is guessed or left out.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -40,6 +41,11 @@ _METADATA = {
 
 def _tile_shape(device: torch.device) -> tuple[int, int]:
     return _CPU_TILE if device.type == "cpu" else _ACCELERATOR_TILE
+
+
+def _exp_(tile: Tensor) -> Tensor:
+    # On a CPU, PyTorch's `exp2` is so much quicker than its `exp` that it pays for the product.
+    return tile.mul_(math.log2(math.e)).exp2_() if tile.is_cpu else tile.exp_()
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ class Projection:
             candidates.append(tile.gather(1, columns.clamp(max=tile.shape[1] - 1)))
             # A bias may set a whole tile to -inf.
             peaks.append(tile.amax(1, keepdim=True).clamp_(min=torch.finfo(dtype).min))
-            sums.append(tile.sub_(peaks[-1]).exp_().sum(1, keepdim=True))
+            sums.append(_exp_(tile.sub_(peaks[-1])).sum(1, keepdim=True))
         chosen = torch.cat(candidates, 1).gather(1, (targets // width)[:, None])
         tile_peaks = torch.cat(peaks, 1)
         peak = tile_peaks.amax(1, keepdim=True)
@@ -350,7 +356,7 @@ class _Softmax:
         return tile.sub_(peak[:, None])
 
     def exponentiate(self, shifted: Tensor) -> Tensor:
-        self._sums.append(shifted.exp_().sum(1))
+        self._sums.append(_exp_(shifted).sum(1))
         return shifted
 
     def so_far(self) -> tuple[Tensor, Tensor, Tensor]:
