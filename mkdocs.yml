@@ -49,11 +49,14 @@ nav:
       - token-files.md
       - buckets.md
       - chat.md
+      - prompts.md
+      - perplexity.md
       - comparing.md
       - tasks.md
       - loops.md
       - export.md
       - overlap.md
+      - cache.md
       - migrating.md
       - adding-a-corpus.md
   - Reference:
@@ -64,8 +67,8 @@ nav:
       - file-formats.md
       - arguments.md
       - chunking.md
-      - perplexity.md
-      - cache.md
+      - slices.md
+      - formats.md
   - Background:
       - performance.md
       - sizing.md

@@ -1,6 +1,6 @@
 """Our perplexity beside published and reference figures: `python -m benchmarks.published`.
 
-It prints the table in docs/perplexity.md.
+It prints the table in docs/slices.md.
 """
 
 import argparse

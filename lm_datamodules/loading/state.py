@@ -1,4 +1,4 @@
-"""What a checkpoint holds about the data (see docs/cache.md). Saved names never change."""
+"""What a checkpoint holds about the data (see docs/formats.md). Saved names never change."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

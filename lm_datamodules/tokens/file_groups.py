@@ -34,7 +34,7 @@ Group = dict[str, list[File]]
 
 
 class FileGroups:
-    """The files that are there now, in the groups of the `saved` records (see docs/cache.md).
+    """The files that are there now, in the groups of the `saved` records (see docs/formats.md).
 
     Names and sizes only suggest the groups. Whether they are right is for their tokens to say.
     """

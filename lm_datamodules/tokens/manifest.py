@@ -1,4 +1,4 @@
-"""The cache format: a folder of shards and the manifest that lists them (see docs/cache.md)."""
+"""The cache format: a folder of shards and the manifest that lists them (see docs/formats.md)."""
 
 from collections import Counter
 from contextlib import suppress

@@ -49,7 +49,7 @@ class Origins(Protocol):
 
 
 def write_origins(path: Location, found: Found) -> str:
-    """Write them as runs of consecutive lines (see docs/cache.md), and give the checksum."""
+    """Write them as runs of consecutive lines (see docs/formats.md), and give the checksum."""
     numbers = np.arange(len(found.lines))
     table = np.stack([numbers, found.which, found.lines - numbers])
     runs = table[:, np.diff(table[1:], prepend=-1).any(axis=0)]

@@ -74,7 +74,7 @@ class Settings:
     # For a corpus whose records must stay whole.
     longest_record: int = field(default=0, metadata=_DERIVED)
     needs_bos: bool = field(default=False, metadata=_DERIVED)
-    # A run goes on under the edition of the defaults that it began with. See docs/cache.md.
+    # A run goes on under the edition of the defaults that it began with. See docs/formats.md.
     edition: int = field(default=2, metadata=_DERIVED)
 
 
