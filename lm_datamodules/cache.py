@@ -16,7 +16,7 @@ from platformdirs import user_cache_path
 
 from .errors import UserError
 from .reporting import log
-from .storage import CACHE_TAG, Location, locate
+from .storage import Location, locate, make_cache_folder
 
 # Marks a folder as a cache, by the Cache Directory Tagging convention: backups can skip it, and a
 # The field of a JSON file that is a digest of the rest. Earlier releases wrote none.
@@ -35,12 +35,6 @@ def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
             "`lm-datamodules export`, and train on TokenFilesDM(url)."
         )
     return Path(chosen or user_cache_path("lm-datamodules")).expanduser().absolute()
-
-
-def make_cache_folder(folder: Path) -> None:
-    if not (folder / CACHE_TAG).exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
 
 
 def digest_of(value: object) -> str:

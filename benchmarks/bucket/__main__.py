@@ -80,17 +80,22 @@ def _first_batch(worker: _Worker, repeats: int, resume: bool) -> str:
     return f"{median(times):.2f} ({min(times):.2f}–{max(times):.2f})"
 
 
-def _loader_column(worker: _Worker, steady: dict[str, float], options: Any) -> dict[str, str]:
-    memory = worker.load("memory", seconds=options.seconds / 3)
+def _steady_column(steady: dict[str, float]) -> dict[str, str]:
     tokens = steady["rows"] * corpus.SEQ_LEN
     return {
-        "First batch, s": _first_batch(worker, options.repeats, resume=False),
-        "First batch after a resume, s": _first_batch(worker, options.repeats, resume=True),
         "Rows/s": f"{steady['rate']:,.0f}",
-        "M tokens/s": f"{steady['rate'] * corpus.SEQ_LEN / 1e6:.1f}",
         "CPU for a row, µs": f"{steady['cpu'] * 1e6:,.0f}",
         "Bytes fetched for a byte of rows": f"{steady['bytes'] / (2 * tokens):.2f}",
         "Requests for a billion tokens": f"{steady['requests'] / tokens * 1e9:,.0f}",
+    }
+
+
+def _loader_column(worker: _Worker, steady: dict[str, float], options: Any) -> dict[str, str]:
+    memory = worker.load("memory", seconds=options.seconds / 3)
+    return {
+        "First batch, s": _first_batch(worker, options.repeats, resume=False),
+        "First batch after a resume, s": _first_batch(worker, options.repeats, resume=True),
+        **_steady_column(steady),
         "Extra memory, MB": f"{memory['megabytes']:,.0f}",
     }
 
@@ -113,41 +118,48 @@ def _table(columns: dict[str, dict[str, str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _prepare(scratch: Path, gigabytes: float) -> None:
+def _prepare(scratch: Path, gigabytes: float, clients: list[str]) -> None:
     (scratch / "server").mkdir(parents=True, exist_ok=True)
     if not (scratch / corpus.FILE).exists():
         corpus.write(scratch / "partial.npy", gigabytes)
         (scratch / "partial.npy").rename(scratch / corpus.FILE)
     # Apart from the peers' venv, since it pins botocore and fsspec.
-    if not (target := scratch / "bare_s3fs").exists():
+    if "bare_s3fs" in clients and not (target := scratch / "bare_s3fs").exists():
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(target), "s3fs"]
         subprocess.run(pip, stdout=sys.stderr, check=True)
 
 
 def _run(options: Any, stack: ExitStack) -> None:
     scratch = Path(options.scratch or stack.enter_context(tempfile.TemporaryDirectory())).resolve()
-    _prepare(scratch, options.gigabytes)
+    _prepare(scratch, options.gigabytes, options.clients)
     peers = options.peer_python or peer_python(scratch / "peers")
     endpoint = stack.enter_context(seaweedfs(scratch / "server"))
     proxy = stack.enter_context(Proxy(endpoint, delay=options.delay))
     workers = {
         name: _Worker(name, peers if name in LOADERS[1:] else sys.executable, scratch, proxy, stack)
-        for name in (*options.loaders, *CLIENTS)
+        for name in (*options.loaders, *options.clients)
     }
     versions = {key: value for each in workers.values() for key, value in each.answer().items()}
     for name in options.loaders:
         _upload(workers[name], endpoint)
     os.sync()
-    loaders, clients = {}, {}
+    loaders, others, clients = {}, {}, {}
     for name in options.loaders:
-        # Only a whole pass uses all that a peer has downloaded.
-        steady = workers[name].load("steady", seconds=options.seconds if name == OURS else inf)
+        steady = workers[name].load("steady", seconds=inf)
         if name == OURS:
+            where = {"url": f"s3://{BUCKET}/{name}", "cache": str(scratch / "cache")}
+            others["The next run, with its copy"] = workers[name].run(
+                "steady", seconds=inf, **where
+            )
+            others["With no copy"] = workers[name].load("ranges_only", seconds=options.seconds)
             ranges = _row_ranges(proxy)
-            for client, title in CLIENTS.items():
-                clients[title] = _client_column(workers[client], ranges, options.seconds / 4)
+            for client in options.clients:
+                clients[CLIENTS[client]] = _client_column(
+                    workers[client], ranges, options.seconds / 4
+                )
         loaders[NAMES[name]] = _loader_column(workers[name], steady, options)
-    print(*(_table(columns) for columns in (loaders, clients) if columns), sep="\n")
+    ours = {title: _steady_column(figures) for title, figures in others.items()}
+    print(*(_table(columns) for columns in (loaders, ours, clients) if columns), sep="\n")
     print(
         f"{(scratch / corpus.FILE).stat().st_size / 1e9:.2f} GB of tokens, "
         f"{options.delay * 1000:g} ms a request, {len(os.sched_getaffinity(0))} cores. "
@@ -161,9 +173,10 @@ def main() -> None:
     add = parser.add_argument
     add("--gigabytes", type=float, default=2, help="of tokens, unless --scratch has some")
     add("--delay", type=float, default=0.03, help="seconds added to each request")
-    add("--seconds", type=float, default=10, help="of our steady reading; peers read a whole pass")
+    add("--seconds", type=float, default=10, help="of our reading with no local copy")
     add("--repeats", type=int, default=3, help="of each first batch")
     add("--loaders", nargs="+", choices=LOADERS, default=LOADERS)
+    add("--clients", nargs="*", choices=CLIENTS, default=CLIENTS)
     add("--scratch", help="a folder that keeps the tokens, the bucket and the peers for next time")
     add("--peer-python", help="an interpreter that has the peers")
     options = parser.parse_args()

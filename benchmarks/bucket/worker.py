@@ -5,6 +5,7 @@ and a function that gives their state. A bare client's defines `open_client`.
 """
 
 import asyncio
+import os
 import pickle
 from importlib import import_module
 from itertools import cycle
@@ -42,6 +43,12 @@ def steady(contender: Any, url: str, cache: str, seconds: float) -> dict[str, fl
     figures = _rates((step - 1) * BATCH_SIZE, start, cpu)
     checked_numbers(batch)
     return figures | {"rows": step * BATCH_SIZE}
+
+
+def ranges_only(contender: Any, **arguments: Any) -> dict[str, float]:
+    """`steady`, for tokens that do not fit on the disk."""
+    os.environ["LM_DATAMODULES_COPY_GB"] = "0"
+    return steady(contender, **arguments)
 
 
 def first_batch(contender: Any, url: str, cache: str, resume: bool) -> dict[str, float]:
@@ -94,7 +101,9 @@ def _rates(rows: float, start: float, cpu: float) -> dict[str, float]:
     return {"rate": rows / (perf_counter() - start), "cpu": (process_time() - cpu) / rows}
 
 
-_MEASURES = {each.__name__: each for each in (write, steady, first_batch, memory, replay)}
+_MEASURES = {
+    each.__name__: each for each in (write, steady, ranges_only, first_batch, memory, replay)
+}
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ..cache import cache_root, lock_for
 from ..errors import UserError
 from ..reporting import format_bytes, printable
 from ..sources.contents import forget
-from ..storage import CACHE_TAG, locate
+from ..storage import CACHE_TAG, COPIES, SOURCE, locate, size_on_disk
 from ..tokens.checks import note_of
 from ..tokens.manifest import MANIFEST, Manifest
 from . import PROGRAM
@@ -38,7 +38,7 @@ _NOT_CONTENT = (".lock", ".tmp", ".partial")
 
 @dataclass(frozen=True)
 class Entry:
-    """A store of tokens, or one of the small folders beside the stores."""
+    """A store of tokens, a copy of remote ones, or one of the small folders beside the stores."""
 
     path: Path
     size: int
@@ -53,6 +53,9 @@ class Entry:
         """Its tokenizer and its source. No shard is opened, which would count as a use."""
         if self.key in _SMALL_FOLDERS:
             return "-", f"({_SMALL_FOLDERS[self.key]})"
+        if self.path.parent.name == COPIES:
+            url = "".join(file.read_text("utf-8", "replace") for file in self.path.glob(SOURCE))
+            return "-", f"(a local copy of {url or 'remote tokens'})"
         try:
             manifest = Manifest.read(locate(self.path))
         except UserError:
@@ -70,6 +73,8 @@ class Entry:
         """Refuses what is being built. Of a link, only the link goes."""
         if self.path.is_symlink():
             self.path.unlink()
+        elif self.path.parent.name == COPIES:
+            shutil.rmtree(self.path)
         elif self.key in _SMALL_FOLDERS:
             for file in (files := _content(self.path)):
                 with _holding(file):
@@ -89,7 +94,7 @@ def find_entries(root: Path) -> list[Entry]:
     """The stores, the last used first, then the small folders. Nothing else in `root` is ours."""
     stores = [
         _measure(folder, list(folder.rglob("*")))
-        for folder in root.glob("tokens/*")
+        for folder in [*root.glob("tokens/*"), *root.glob(f"{COPIES}/*")]
         if _KEY.fullmatch(folder.name) and folder.is_dir()
     ]
     small = [
@@ -114,9 +119,9 @@ def _measure(folder: Path, paths: list[Path]) -> Entry:
         # A running build moves its files.
         with suppress(FileNotFoundError):
             status = file.lstat()
-            size += status.st_size
+            size += size_on_disk(file) if folder.parent.name == COPIES else status.st_size
             # Listing the cache reads the manifest. Only using it reads the shards.
-            times.append(status.st_mtime if file.name == MANIFEST else status.st_atime)
+            times.append(status.st_mtime if file.name in (MANIFEST, SOURCE) else status.st_atime)
     return Entry(folder, size, max(times, default=folder.stat().st_mtime))
 
 

@@ -3,20 +3,26 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, finalize
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ..cache import cache_root
 from ..errors import UserError
-from ..storage import ReadAhead, blocks_read
+from ..storage import LocalCopy, ReadAhead, blocks_read
 from .batches import Batch, Request, in_blocks, refuse_flash_leak
 from .dataset import RowDataset
 from .samplers import EpochSampler, PredictBatches, PredictSampler, RankSampler, WholeBatches
+from .source_rows import SourceRows
 from .state import DataState
 
 # How far a loader reads ahead from a URL: the least of these, but two batches at any rate.
 _AHEAD_BATCHES, _AHEAD_ROWS, _AHEAD_TOKENS = 64, 512, 2**21
+_FEWER_WHILE_COPYING = 8
+
+_copies: WeakKeyDictionary[SourceRows, LocalCopy] = WeakKeyDictionary()
 
 
 class Workers(NamedTuple):
@@ -63,7 +69,7 @@ class BatchLoader(DataLoader[Batch]):
         requests = iter(self.sampler)
         # A sampler moves on to its next epoch when it runs out, so that waits for the last batch.
         coming = _up_to_the_end(requests, self.sampler)
-        ahead = (_read_ahead if dataset.is_remote else _read_in_blocks)(dataset, coming)
+        ahead = (_read_remote if dataset.is_remote else _read_in_blocks)(dataset, coming)
         batches = chain(ahead, map(dataset.__getitem__, requests))
         yield from map(_pinned, batches) if self.pin_memory else batches
 
@@ -146,14 +152,47 @@ def _read_in_blocks(dataset: RowDataset, requests: Iterator[Request]) -> Iterato
         yield from map(dataset.as_batch, map(dataset.rows_at, block, read))
 
 
-def _read_ahead(dataset: RowDataset, coming: Iterator[Any]) -> Iterator[Batch]:
-    """On threads, since the time goes in waiting. The first batch has the network to itself."""
-    for first in map(dataset.rows_at, islice(coming, 1)):
-        depth = min(
-            _AHEAD_BATCHES, _AHEAD_ROWS // len(first.tokens), _AHEAD_TOKENS // first.tokens.size
-        )
-        rest = ReadAhead(dataset.rows_at, coming, max(2, depth))
-        yield from map(dataset.as_batch, chain([first], rest))
+def _read_remote(dataset: RowDataset, requests: Iterator[Request]) -> Iterator[Batch]:
+    """By byte ranges until the local copies are whole, and again while damage is repaired."""
+    copies = [_copy_of(rows) for rows in dataset.parts if rows.store.is_remote and len(rows)]
+
+    def count(request: Request) -> Request:
+        for _, rows, own in dataset.divided(request.indices):
+            if rows.store.is_remote:
+                _copy_of(rows).count(len(own))
+        return request
+
+    def pace() -> tuple[bool, bool]:
+        return all(copy.is_whole for copy in copies), any(copy.is_busy for copy in copies)
+
+    def while_at(now: tuple[bool, bool]) -> Iterator[Request]:
+        while pace() == now and (request := next(requests, None)) is not None:
+            yield request if now[0] else count(request)
+
+    # The first batch has the network to itself.
+    if (request := next(requests, None)) is None:
+        return
+    first = dataset.rows_at(request)
+    count(request)
+    yield dataset.as_batch(first)
+    most = min(_AHEAD_BATCHES, _AHEAD_ROWS // len(first.tokens), _AHEAD_TOKENS // first.tokens.size)
+    for request in requests:
+        is_whole, is_busy = now = pace()
+        some = chain([count(request)], while_at(now))
+        if is_whole:
+            yield from _read_in_blocks(dataset, some)
+        else:
+            # On threads, since the time goes in waiting. Many small reads would starve a copy.
+            depth = max(2, most // _FEWER_WHILE_COPYING if is_busy else most)
+            yield from map(dataset.as_batch, ReadAhead(dataset.rows_at, some, depth))
+
+
+def _copy_of(rows: SourceRows) -> LocalCopy:
+    """It outlasts a loader, and is filled for as long as anyone has the rows."""
+    if rows not in _copies:
+        _copies[rows] = LocalCopy(rows.store.remote_arrays, cache_root(rows.layout.cache))
+        finalize(rows, _copies[rows].stop)
+    return _copies[rows]
 
 
 def _up_to_the_end(requests: Iterator[Any], sampler: Any) -> Iterator[Any]:

@@ -6,25 +6,33 @@ from typing import Any
 
 from ..terminal import is_url, without_secrets
 from .clients import NOT_SAVED, parse, public_options
-from .location import CACHE_TAG, LocalFile, Location, Region, is_hidden, off_heap
+from .local_copy import COPIES, SOURCE, LocalCopy, size_on_disk
+from .location import CACHE_TAG, LocalFile, Location, Region, is_hidden, make_cache_folder, off_heap
 from .prefetch import ReadAhead, blocks_read, expect_random_reads, expect_reads
-from .remote import HubFile, RemoteFile, part_of
+from .remote import HubFile, RemoteArray, RemoteFile, part_of, place_of
 
 __all__ = [
     "CACHE_TAG",
+    "COPIES",
     "NOT_SAVED",
+    "SOURCE",
+    "LocalCopy",
     "Location",
     "ReadAhead",
     "Region",
+    "RemoteArray",
     "blocks_read",
     "expect_random_reads",
     "expect_reads",
     "is_hidden",
     "is_url",
     "locate",
+    "make_cache_folder",
     "off_heap",
     "part_of",
+    "place_of",
     "public_options",
+    "size_on_disk",
     "without_secrets",
 ]
 

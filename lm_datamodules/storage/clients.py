@@ -20,6 +20,7 @@ import xxhash
 
 from ..errors import MissingFileError, UserError, first_line
 from ..terminal import split_url, text_without_secrets, without_secrets
+from .pages import Pages
 from .server import Server, is_passing, is_same_origin, probe, runtime, status_of
 
 T = TypeVar("T")
@@ -91,6 +92,8 @@ class Access:
     digests: dict[str, str] = field(default_factory=dict)
     # The addresses that are known not to redirect to another host.
     direct: set[str] = field(default_factory=set)
+    # The local copies that this process has opened, by address.
+    pages: dict[str, Pages] = field(default_factory=dict)
     # A worker process must know that the address is right.
     is_reached: bool = False
 
@@ -108,7 +111,7 @@ class Access:
 
     def __getstate__(self) -> dict[str, Any]:
         # Requests under way add to it.
-        return vars(self) | {"seen": self.seen.copy(), "direct": self.direct.copy()}
+        return vars(self) | {"seen": self.seen.copy(), "direct": self.direct.copy(), "pages": {}}
 
     def client(self, url: str | None = None, *, retries_itself: bool = False) -> Any:
         """obstore's store for `url`, which is the root unless given."""

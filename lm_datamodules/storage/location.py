@@ -106,6 +106,12 @@ class Location(ABC):
         """
 
 
+def make_cache_folder(folder: Path) -> None:
+    if not (folder / CACHE_TAG).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / CACHE_TAG).write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith((".", "__MACOSX"))
 

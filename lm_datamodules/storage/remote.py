@@ -132,6 +132,15 @@ class RemoteFile(Location):
         """Every file beneath this folder, in order."""
         return self._listed(self._list(lambda *at: runtime().obstore.list(*at).collect_async()))
 
+    def pinned_version(self) -> Version:
+        """The version that this run reads, by which a copy is told from that of another."""
+        if (known := self.access.seen.get(self.address)) is None or known.tag is None:
+            self.connect()
+            runtime().wait(self.fetch(0, 1, predates_run=True))
+        if (version := self.access.seen[self.address]).tag == _NO_TAG:
+            raise RemoteError(f"{self} has no ETag and no date, so a copy could go stale unseen.")
+        return version
+
     def connect(self) -> Any:
         with self.access.failures(self.address):
             return self.access.client()
@@ -364,6 +373,7 @@ class RemoteArray:
 
     def __init__(self, file: "RemoteFile", region: Region) -> None:
         self.file, self.region, self.dtype = file, region, np.dtype(region.dtype)
+        self._stop = region.stop
 
     def __len__(self) -> int:
         return self.region.length
@@ -376,7 +386,18 @@ class RemoteArray:
             return np.empty(0, self.dtype)
         if chosen.step != 1:
             return np.asarray(self[min(chosen) : max(chosen) + 1])[:: chosen.step]
+        if held := self.held(chosen.start, chosen.stop):
+            return np.frombuffer(held, self.dtype)
         return _Slice(self, chosen.start, chosen.stop)
+
+    def held(self, start: int, stop: int) -> bytes | None:
+        """The bytes of a slice, if the local copy has them intact."""
+        pages = self.file.access.pages.get(self.file.address)
+        # An object that is cut short is left to `fetch`, which says so.
+        if pages is None or pages.size < self._stop:
+            return None
+        offset, size = self.region.offset, self.dtype.itemsize
+        return pages.read(offset + start * size, offset + stop * size)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self[:], dtype, copy=copy)
@@ -384,13 +405,24 @@ class RemoteArray:
     async def fetch(self, start: int, stop: int) -> NDArray[Any]:
         first, last = (self.region.offset + at * self.dtype.itemsize for at in (start, stop))
         content = await self.file.fetch(first, last, predates_run=True)
-        if (size := self.file.size()) < self.region.stop:
+        if (size := self.file.size()) < self._stop:
             raise UserError(
                 f"{self.file} is cut short: {size:,} bytes of {self.region.stop:,}. Restore it."
             )
         # A copy, since the client's buffer may be many times the size of its content.
         values = np.frombuffer(content, self.dtype, stop - start)
         return values.copy() if values.nbytes < 2**20 else values
+
+
+def place_of(array: Any) -> tuple[int, int]:
+    """Where in memory an array or its local copy is mapped, and an item's size. Else zeros."""
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
+        return array.ctypes.data, array.itemsize
+    if isinstance(array, RemoteArray) and (
+        pages := array.file.access.pages.get(array.file.address)
+    ):
+        return pages.address + array.region.offset, array.dtype.itemsize
+    return 0, 0
 
 
 def part_of(array: Any, start: int, stop: int) -> Any:

@@ -228,6 +228,8 @@ class Runtime:
         self.clients: dict[object, Any] = {}
         self.servers: dict[str, Server] = {}
         self.local = threading.local()
+        # One local copy is filled at a time.
+        self.copying = threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._is_closed = False
         threading.Thread(target=self._loop.run_forever, name="ranges", daemon=True).start()

@@ -8,6 +8,7 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ..storage import RemoteArray
 from .origins import Found
 from .store import Ints, Numbers, Shard, Stored, TokenStore, divide
 
@@ -105,6 +106,10 @@ class FilteredStore(TokenStore):
         spans, *pieces = self._pieces(starts, lengths)
         stored = self.whole.stored(*pieces)
         return stored._replace(spans=spans[stored.spans]) if stored else None
+
+    def remote_arrays(self) -> Iterator[RemoteArray]:
+        first, last = self.original([0, len(self) - 1]).tolist()
+        return self.whole.view(first, last + 1).remote_arrays()
 
     def expect(self, starts: Numbers, lengths: Numbers) -> None:
         self.whole.expect(*self._pieces(starts, lengths)[1:])

@@ -21,10 +21,12 @@ from ..storage import (
     Location,
     ReadAhead,
     Region,
+    RemoteArray,
     expect_random_reads,
     expect_reads,
     off_heap,
     part_of,
+    place_of,
 )
 from .origins import Found, Origins
 
@@ -229,14 +231,30 @@ class TokenStore:
         return tokens
 
     def stored(self, starts: Numbers, lengths: Numbers) -> Stored | None:
-        """None unless their shards are all plain maps of one type."""
+        """None unless their shards are of one type, and in plain maps or local copies."""
         spans, shards, firsts, counts = divide(starts, lengths, self._bounds_array)
         indexes, which = _distinct(shards)
         arrays = [self._tokens[index] for index in indexes]
-        if not all(map(_is_flat, arrays)) or len({array.dtype for array in arrays}) > 1:
+        if len({array.dtype for array in arrays}) > 1:
             return None
-        maps = np.fromiter((array.data for array in arrays), object)[which]
-        return Stored(maps, firsts, firsts + counts, spans, arrays[0].dtype, self._vocab_size)
+        rest = spans, arrays[0].dtype, self._vocab_size
+        if all(map(_is_flat, arrays)):
+            maps = np.fromiter((array.data for array in arrays), object)[which]
+            return Stored(maps, firsts, firsts + counts, *rest)
+        if not all(isinstance(array, RemoteArray) for array in arrays):
+            return None
+        owners = map(arrays.__getitem__, which.tolist())
+        held = [*map(RemoteArray.held, owners, firsts.tolist(), (firsts + counts).tolist())]
+        sizes = counts * arrays[0].dtype.itemsize
+        return None if None in held else Stored(np.fromiter(held, object), 0 * sizes, sizes, *rest)
+
+    def remote_arrays(self) -> Iterator[RemoteArray]:
+        """The tokens and masks that it reads from URLs."""
+        _, shards, firsts, counts = divide([0], [len(self)], self._bounds_array)
+        for index, first, count in np.column_stack([shards, firsts, counts]).tolist():
+            for array in (self._tokens[index], self._masks[index]):
+                if isinstance(array, RemoteArray):
+                    yield part_of(array, first, first + count)
 
     def expect(self, starts: Numbers, lengths: Numbers) -> None:
         """Start to fetch these spans from the disk."""
@@ -244,8 +262,7 @@ class TokenStore:
         indexes, which = _distinct(shards)
         for arrays in [self._tokens, self._masks] if self.has_loss_mask else [self._tokens]:
             held = [arrays[index] for index in indexes]
-            places = [(one.ctypes.data, one.itemsize) if _is_flat(one) else (0, 0) for one in held]
-            bases, sizes = np.array(places)[which].T
+            bases, sizes = np.array([*map(place_of, held)])[which].T
             expect_reads((bases + firsts * sizes).tolist(), (counts * sizes).tolist(), held)
 
     def gather_loss_mask(self, starts: list[int], lengths: list[int]) -> NDArray[np.bool_]:

@@ -42,7 +42,10 @@ def said(caplog):
 
 
 @pytest.mark.parametrize("outage", OUTAGES)
-def test_a_fit_ends_as_the_unbroken_one(web, tmp_path, caplog, outage):
+def test_a_fit_ends_as_the_unbroken_one(web, tmp_path, caplog, monkeypatch, outage):
+    # A local copy would hide the outage.
+    monkeypatch.setenv("LM_DATAMODULES_COPY_GB", "0")
+
     def fit(place, at_step_3):
         def record(batch):
             if trainer.global_step == 3:

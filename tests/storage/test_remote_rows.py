@@ -18,6 +18,12 @@ from support.training import Recorder
 QUICK = {"retry_config": {"backoff": {"init_backoff": 0.005, "max_backoff": 0.05}}}
 
 
+@pytest.fixture(autouse=True)
+def ranges_only(monkeypatch):
+    """A local copy would keep rows from meeting these faults."""
+    monkeypatch.setenv("LM_DATAMODULES_COPY_GB", "0")
+
+
 @pytest.fixture
 def copies(s3, tmp_path):
     """Three Megatron shards, in a folder and in a bucket."""
