@@ -83,7 +83,8 @@ def _first_batch(worker: _Worker, repeats: int, resume: bool) -> str:
 def _steady_column(steady: dict[str, float]) -> dict[str, str]:
     tokens = steady["rows"] * corpus.SEQ_LEN
     return {
-        "Rows/s": f"{steady['rate']:,.0f}",
+        "Rows/s, from making the loader": f"{steady['rows'] / steady['seconds']:,.0f}",
+        "Rows/s, after the first batch": f"{steady['rate']:,.0f}",
         "CPU for a row, µs": f"{steady['cpu'] * 1e6:,.0f}",
         "Bytes fetched for a byte of rows": f"{steady['bytes'] / (2 * tokens):.2f}",
         "Requests for a billion tokens": f"{steady['requests'] / tokens * 1e9:,.0f}",

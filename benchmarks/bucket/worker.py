@@ -30,6 +30,7 @@ def write(contender: Any, folder: str) -> dict[str, float]:
 
 def steady(contender: Any, url: str, cache: str, seconds: float) -> dict[str, float]:
     """Rows a second after the first batch. It leaves the checkpoint for `first_batch`."""
+    opened = perf_counter()
     batches, state_of = contender.open_loader(url, cache, None)
     next(batches)
     start, cpu = perf_counter(), process_time()
@@ -41,8 +42,9 @@ def steady(contender: Any, url: str, cache: str, seconds: float) -> dict[str, fl
         elif step > RESUME_STEP and perf_counter() - start > seconds:
             break
     figures = _rates((step - 1) * BATCH_SIZE, start, cpu)
+    figures |= {"rows": step * BATCH_SIZE, "seconds": perf_counter() - opened}
     checked_numbers(batch)
-    return figures | {"rows": step * BATCH_SIZE}
+    return figures
 
 
 def ranges_only(contender: Any, **arguments: Any) -> dict[str, float]:

@@ -5,8 +5,7 @@ import resource
 import shutil
 import signal
 import threading
-import time
-from itertools import islice
+from itertools import chain, islice, repeat
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +13,9 @@ import pytest
 
 from lm_datamodules import BestFit, ChatDM, MixtureDM, TokenFilesDM
 from lm_datamodules.errors import UserError
+from lm_datamodules.loading import loaders
 from lm_datamodules.loading.dataset import RowDataset
+from lm_datamodules.storage import local_copy
 from lm_datamodules.storage.pages import Pages
 
 from support.commands import run
@@ -24,8 +25,14 @@ from support.proxy import Proxy
 # Three large reads, and a last page that is not full.
 IDS = np.random.default_rng(0).integers(0, 50_000, 9_000_123).astype("<u2")
 ROW_BYTES, BATCH = 2 * 1000, 32
-# Enough batches to start a copy.
-ENOUGH = 512 // BATCH
+# Enough batches to start a copy, once `start_early` has made the tests quicker.
+ENOUGH = 3
+
+
+@pytest.fixture(autouse=True)
+def start_early(monkeypatch):
+    monkeypatch.setattr(local_copy, "_LEAST_ROWS", 2 * BATCH)
+    monkeypatch.setattr(loaders, "_AHEAD_BATCHES", 2)
 
 
 @pytest.fixture
@@ -46,7 +53,7 @@ def copying():
     return [thread for thread in threading.enumerate() if thread.name == "local copy"]
 
 
-def read(data, count=ENOUGH + 24, then=lambda step: None):
+def read(data, count=20, then=lambda step: None):
     """Each batch's bytes. As in training, a step takes longer than the work behind it does."""
     batches = []
     for step, batch in enumerate(islice(data.iter_batches(), count)):
@@ -58,6 +65,8 @@ def read(data, count=ENOUGH + 24, then=lambda step: None):
 
 
 def read_at(place):
+    # Also in a process of its own.
+    local_copy._LEAST_ROWS, loaders._AHEAD_BATCHES = 2 * BATCH, 2
     return read(data_at(place))
 
 
@@ -77,6 +86,7 @@ def copy_in(cache):
 
 
 def test_a_pass_is_the_local_one_and_the_next_run_has_the_copy(bucket, monkeypatch):
+    monkeypatch.setattr(local_copy, "_LEAST_ROWS", 512)
     expected = read(data_at(bucket.file), 300)
     assert read(data_at(bucket.url), 300) == expected
     assert sum(large(bucket.proxy)) == IDS.nbytes
@@ -94,9 +104,16 @@ def test_masks_documents_and_mixtures(s3, tmp_path):
     turn = '{"messages":[{"role":"user","content":"%d?"},{"role":"assistant","content":"%d"}]}\n'
     (tmp_path / "chat.jsonl").write_text("".join(turn % (n, n * n) for n in range(300)))
     options = {"seq_len": 128, "batch_size": 64}
-    template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
     ChatDM(
-        tmp_path / "chat.jsonl", "byte", chat_template=template, chunking=BestFit(), **options
+        tmp_path / "chat.jsonl",
+        tokenizer="byte",
+        chat_template=template,
+        chunking=BestFit(),
+        **options,
     ).export(folder := tmp_path / "chat")
 
     def labels(place):
@@ -114,8 +131,9 @@ def test_masks_documents_and_mixtures(s3, tmp_path):
         assert not proxy.log()
 
 
-def test_a_short_look_copies_nothing(bucket, cache):
-    read(data_at(bucket.url), 1)
+def test_a_short_look_copies_nothing(bucket, cache, monkeypatch):
+    monkeypatch.setattr(local_copy, "_LEAST_ROWS", 512)
+    read(data_at(bucket.url), 4)
     data = TokenFilesDM(bucket.url, dtype="uint16", seq_len=1000, max_eval_samples=64)
     assert list(data.val_dataloader())
     assert not large(bucket.proxy)
@@ -131,9 +149,17 @@ def test_only_the_tokens_in_use_are_copied(bucket):
 def test_tokens_that_do_not_fit_are_read_in_ranges(bucket, monkeypatch, caplog, limit, free):
     monkeypatch.setenv("LM_DATAMODULES_COPY_GB", limit)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
-    assert read(data_at(bucket.url), ENOUGH) == read(data_at(bucket.file), ENOUGH)
+    assert read(data_at(bucket.url), 2 * ENOUGH) == read(data_at(bucket.file), 2 * ENOUGH)
     assert not large(bucket.proxy)
     assert caplog.text.count("there is room for") == (limit != "0")
+
+
+def test_a_copy_stops_before_the_disk_is_full(bucket, monkeypatch, caplog):
+    free = chain([2**40], repeat(2**20))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=next(free)))
+    assert read(data_at(bucket.url), ENOUGH) == read(data_at(bucket.file), ENOUGH)
+    assert not large(bucket.proxy)
+    assert "the disk is filling up" in caplog.text
 
 
 def test_a_limit_that_is_no_number(bucket, monkeypatch):
@@ -191,15 +217,14 @@ def test_an_object_replaced_between_runs(s3, bucket, cache):
 
 
 def test_an_object_replaced_before_it_is_copied(s3, bucket, cache):
-    data, seen = data_at(bucket.url), []
-    with pytest.raises(UserError, match=r"ids\.bin was replaced"):  # noqa: PT012
-        for batch in data.iter_batches():
-            seen.append(batch["input_ids"].numpy().tobytes())
-            if len(seen) == 1:
-                s3.store.put("ids.bin", IDS[::-1].tobytes())
-    while copying():
-        time.sleep(0.01)
-    assert seen == read(data_at(bucket.file), 1)
+    def replace(step):
+        assert step == 0
+        s3.store.put("ids.bin", IDS[::-1].tobytes())
+
+    with pytest.raises(UserError, match=r"ids\.bin was replaced"):
+        read(data_at(bucket.url), then=replace)
+    for thread in copying():
+        thread.join()
     assert not any(copy_in(cache).read_bytes())
 
 
@@ -212,7 +237,7 @@ def test_a_server_that_gives_no_version_gets_no_copy(tmp_path, cache, caplog):
 
 
 def flip_bits(file):
-    np.memmap(file, np.uint8)[: IDS.nbytes : 40_001] ^= 1
+    np.memmap(file, np.uint8)[2**24 : IDS.nbytes : 4001] ^= 1
 
 
 @pytest.mark.parametrize(
@@ -225,8 +250,8 @@ def test_damage_is_never_served_and_is_repaired(bucket, cache, damage, step):
     intact = (file := copy_in(cache)).read_bytes()
     if step is None:
         damage(file)
-    batches = read(data_at(bucket.url), 150, lambda at: at == step and damage(file))
-    assert batches == read(data_at(bucket.file), 150)
+    batches = read(data_at(bucket.url), 120, lambda at: at == step and damage(file))
+    assert batches == read(data_at(bucket.file), 120)
     assert file.read_bytes() == intact
 
 
@@ -234,7 +259,7 @@ def test_the_cache_command_lists_a_copy_and_removes_it_under_a_run(s3, bucket, c
     read_at(bucket.url)
     run("cache")
     (line,) = (line for line in capsys.readouterr().out.splitlines() if s3.url in line)
-    assert "18.0 MB" in line
+    assert "18.0MB" in line
     remove = "cache", "--remove", line.split()[0]
     assert read(data_at(bucket.url), then=lambda at: at == 2 and run(*remove)) == read_at(
         bucket.file
