@@ -105,7 +105,7 @@ def test_masks_documents_and_mixtures(s3, tmp_path):
     (tmp_path / "chat.jsonl").write_text("".join(turn % (n, n * n) for n in range(300)))
     options = {"seq_len": 128, "batch_size": 64}
     template = (
-        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
     ChatDM(
