@@ -16,7 +16,8 @@ from platformdirs import user_cache_path
 
 from .errors import UserError
 from .reporting import log
-from .storage import Location, locate, make_cache_folder
+from .storage import Location, locate
+from .storage import make_cache_folder as make_cache_folder
 
 # Marks a folder as a cache, by the Cache Directory Tagging convention: backups can skip it, and a
 # The field of a JSON file that is a digest of the rest. Earlier releases wrote none.

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cache import cache_root, digest_of, read_json, write_json
+from ..cache import cache_root, digest_of, make_cache_folder, read_json, write_json
 from ..errors import UserError, whole_number
 from ..loading.lookup import Steps
 from ..loading.mixture import Mixture, mixture_of
 from ..loading.plan import Plan
 from ..reporting import counted, printable
-from ..storage import make_cache_folder
 from ..tokenization import Tokenizer
 from ..tokens import TokenStore
 from .letters import END

@@ -15,10 +15,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ..cache import digest_of, lock_for, read_json, write_json
+from ..cache import digest_of, lock_for, make_cache_folder, read_json, write_json
 from ..errors import MissingFileError, UserError, first_line
 from ..reporting import log, printable
-from ..storage import Location, locate, make_cache_folder
+from ..storage import Location, locate
 from .base import Block, CutPoints, Part, Records, Source
 from .files import estimate_text_bytes
 from .formats import format_of, format_suffix, read_file

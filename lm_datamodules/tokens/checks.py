@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import xxhash
 
-from ..cache import build_lock, cache_root, digest_of, read_json, write_json
+from ..cache import build_lock, cache_root, digest_of, make_cache_folder, read_json, write_json
 from ..errors import UserError
 from ..reporting import progress_bar
-from ..storage import Location, make_cache_folder
+from ..storage import Location
 
 FILES_AT_ONCE = 8
 AT_ONCE = 2**21
