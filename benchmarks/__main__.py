@@ -22,7 +22,12 @@ from .plan import SECTIONS, Plan, Row, size_of
 from .results import Results
 from .runner import Runner
 
-_TOKENIZERS = ["openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"]
+_TOKENIZERS = [
+    "openai-community/gpt2",
+    "google-t5/t5-small",
+    "google-bert/bert-base-uncased",
+    "FacebookAI/xlm-roberta-base",
+]
 _FORMATS = ["JSONL", "Parquet"]
 
 

@@ -13,7 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .job import BenchmarkError, Corpus
+from .job import ONE_FILE, BenchmarkError, Corpus
+
+COMPRESSED = {"jsonl.zst": "zstd", "json.gz": "gzip"}
+COMPRESSED_FILES = 16
 
 _ROW_GROUP_DOCUMENTS = 1000
 # `datasets` fails on a JSON line of over 1 MB (with pyarrow 27), so books become several documents.
@@ -55,6 +58,18 @@ def write_rows(documents: list[str], folder: Path, files: int, copies: int = 1) 
             table = pa.table({"text": pa.array(share, pa.string())})
             pq.write_table(table, stem.with_suffix(".parquet"), _ROW_GROUP_DOCUMENTS)
     return _described(folder, "".join(documents), len(documents) * copies, copies)
+
+
+def write_compressed(folder: Path) -> None:
+    """Add the JSONL in `folder` in each compressed format, as many files and as one."""
+    lines = b"".join(file.read_bytes() for file in sorted(folder.glob("*.jsonl"))).splitlines(True)
+    for place, count in (folder, COMPRESSED_FILES), (folder / ONE_FILE, 1):
+        place.mkdir(exist_ok=True)
+        for index in range(count):
+            share = lines[len(lines) * index // count : len(lines) * (index + 1) // count]
+            for suffix, codec in COMPRESSED.items():
+                data = pa.Codec(codec, 3).compress(b"".join(share))
+                (place / f"{index:04}.{suffix}").write_bytes(data)
 
 
 def write_one_document(documents: list[str], folder: Path, copies: int = 1) -> Corpus:

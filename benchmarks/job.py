@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+# The variant that prepares the corpus from a single file, and the folder of that file.
+ONE_FILE = "one file"
+
 
 class BenchmarkError(Exception):
     """The run cannot go on, or its figures would mean nothing."""
@@ -45,7 +48,8 @@ class Job:
     @property
     def files(self) -> list[str]:
         """The files to prepare, in order."""
-        return sorted(map(str, Path.cwd().glob(f"{self.corpus.name}/*.{self.file_format}")))
+        folder = Path.cwd() / self.corpus.name / (ONE_FILE if self.variant == ONE_FILE else "")
+        return sorted(map(str, folder.glob(f"*.{self.file_format}")))
 
     @property
     def tokenizer_folder(self) -> Path:

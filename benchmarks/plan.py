@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from .contenders import BARE_ENCODER, BARE_GATHER, OURS
-from .corpus import first_tenth, write_one_document, write_rows
-from .job import Corpus, Job
+from .contenders import BARE_ENCODER, BARE_GATHER, OURS, OWN_ENCODER
+from .corpus import COMPRESSED, first_tenth, write_compressed, write_one_document, write_rows
+from .job import ONE_FILE, Corpus, Job
 
 SECTIONS = ("prepare", "load", "cold", "start", "scale", "trainer")
 MB_PER_SECOND = "MB/s"
@@ -57,7 +57,7 @@ class Plan:
     formats: list[str]
 
     def prepare(self) -> Iterator[Row]:
-        """From each format, with each tokenizer."""
+        """From each format, with each tokenizer, and from one compressed file."""
         for tokenizer, is_fast in self.tokenizers.items():
             plain = replace(self._job("prepare"), tokenizer=tokenizer)
             name = Path(tokenizer).name
@@ -65,12 +65,16 @@ class Plan:
                 job = replace(plain, file_format=file_format.lower())
                 label = f"Preparing from {file_format}, {name}"
                 yield Row(label, MB_PER_SECOND, job, self._for_peers(job))
-                if is_fast:
-                    bare = replace(plain, contender=BARE_ENCODER)
-                    yield Row(label, MB_PER_SECOND, job, [bare])
+                bare = replace(plain, contender=BARE_ENCODER if is_fast else OWN_ENCODER)
+                yield Row(label, MB_PER_SECOND, job, [bare])
         job = self._job("prepare")
         label = "Preparing from JSONL, with a trivial transform"
         yield Row(label, MB_PER_SECOND, replace(job, variant="transform"), [job])
+        write_compressed(self.scratch / self.corpus.name)
+        for suffix in COMPRESSED:
+            many = replace(job, file_format=suffix)
+            one = replace(many, variant=ONE_FILE)
+            yield Row(f"Preparing from one .{suffix} file", MB_PER_SECOND, one, [many])
 
     def load(self) -> Iterator[Row]:
         """Peers get their best worker count, and we keep our default."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from .contenders import NAMES, OURS, PEERS
-from .job import Corpus, Job
+from .corpus import COMPRESSED_FILES
+from .job import ONE_FILE, Corpus, Job
 from .plan import MB_PER_SECOND, Row, size_of
 from .results import Results
 
@@ -21,7 +22,8 @@ peers that ran in that row: in preparing, those that were fastest in the first r
 - A Unigram tokenizer's scores are rounded to six decimals for all, so that ties fall alike.
 - The bare encoder is fastokens' `encode_batch_flat` on texts in memory, with no reading, EOS or \
 writing. Its time includes building the encoder, as ours does. A SentencePiece pipeline is \
-first rewritten into a form that it takes.
+first rewritten into a form that it takes. Where it takes none, the yardstick is the \
+tokenizer's own `encode_batch`, which is loaded before the clock starts.
 - All loaders deliver three int64 tensors, and peers have their best worker count. The bare gather \
 makes one int64 array. The 1,000 shards are token files, and `BestFit`'s rate counts its padding.
 - A cold page cache is this kernel's: a disk or a hypervisor may have a cache of its own.
@@ -73,6 +75,8 @@ def _line(row: Row, results: Results) -> tuple[str, ...]:
 
 
 def _rival(ours: Job, best: Job, tried: Iterable[Job]) -> str:
+    if ours.variant == ONE_FILE:
+        return f"the same in {COMPRESSED_FILES} files"
     if best.contender == OURS:
         return "the same with none" if best.corpus == ours.corpus else size_of(best.corpus)
     count = len({job.contender for job in tried})

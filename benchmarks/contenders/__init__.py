@@ -10,6 +10,7 @@ from ..job import Job
 
 OURS = "ours"
 BARE_ENCODER = "bare_encoder"
+OWN_ENCODER = "own_encoder"
 BARE_GATHER = "bare_gather"
 PEERS = {
     "datasets_stock": "datasets, stock",
@@ -21,6 +22,7 @@ PEERS = {
 NAMES = {
     OURS: "lm-datamodules",
     BARE_ENCODER: "bare encoder",
+    OWN_ENCODER: "its own encode_batch",
     BARE_GATHER: "bare NumPy gather",
     **PEERS,
 }

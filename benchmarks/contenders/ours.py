@@ -9,11 +9,16 @@ from torch.utils.data import DataLoader
 
 from lm_datamodules import BestFit, Exclude, MixtureDM, Packed, TextFilesDM, TokenFilesDM
 
-from ..job import Job
+from ..job import ONE_FILE, Job
 
 PACKAGES = ("lm-datamodules", "fastokens", "tokenizers", "lightning", "torch")
 
-_CHUNKINGS = {"": None, "isolation": Packed(isolate_documents=True), "BestFit": BestFit()}
+_CHUNKINGS = {
+    "": None,
+    ONE_FILE: None,
+    "isolation": Packed(isolate_documents=True),
+    "BestFit": BestFit(),
+}
 _SHARDS = 1000
 
 

@@ -401,7 +401,11 @@ def test_format_2_is_still_written_and_opened(tmp_path):
         return json.loads(manifest.read_text()) | {"digest": None}, shards
 
     pinned(tmp_path / "new").setup()
-    assert files(tmp_path / "new") == files(FORMAT_2 / "cache")
+    (new, new_shards), (stored, stored_shards) = files(tmp_path / "new"), files(FORMAT_2 / "cache")
+    # A later release may add keys to a shard's record, but changes none.
+    pairs = zip(new["shards"], stored["shards"], strict=True)
+    new["shards"] = [{key: shard[key] for key in known} for shard, known in pairs]
+    assert (new, new_shards) == (stored, stored_shards)
     shutil.copytree(FORMAT_2 / "cache", old := tmp_path / "old")
     [manifest] = old.glob("tokens/*/manifest.json")
     assert json.loads(manifest.read_text())["format"] == 2
