@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from inspect import Parameter, Signature, signature
 from typing import Any, ClassVar, Self
 
@@ -178,8 +179,11 @@ def _as_given(name: str, value: Any) -> Any:
     return load_tokenizer(value) if is_object else value
 
 
+_signature = lru_cache(signature)
+
+
 def _constructors(*kinds: type) -> list[Signature]:
-    return [signature(vars(kind)["__init__"]) for kind in kinds if "__init__" in vars(kind)]
+    return [_signature(vars(kind)["__init__"]) for kind in kinds if "__init__" in vars(kind)]
 
 
 def _unpassed(kind: type, name: str) -> object:

@@ -17,7 +17,7 @@ from ..errors import UserError
 from .base import Cut, Encoded, Resumed, Tokenizer
 from .cuts import ProbedCuts, find_cut_points, stages_of
 from .fast import FastEncoder
-from .words import PlainWords, WordBounds, WordEncoder, find_divider
+from .words import PlainWords, WordBounds, WordEncoder, encode_texts, find_divider, find_seams
 
 _DECIDES_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 # Byte-level BPE writes the bytes that do not print as the characters from 256 on.
@@ -166,6 +166,13 @@ class _Model(msgspec.Struct):
     dropout: float | None = None
 
 
+class _Unigram(msgspec.Struct):
+    vocab: msgspec.Raw
+    type: str = ""
+    unk_id: int | None = None
+    byte_fallback: bool = False
+
+
 class _Engine:
     """The loaded encoders. They are slow to make, so a process shares them between tasks."""
 
@@ -174,15 +181,30 @@ class _Engine:
         self._split_special_tokens = split_special_tokens
 
     @cached_property
+    def _raw(self) -> dict[str, msgspec.Raw]:
+        return msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
+
+    @cached_property
+    def _unigram(self) -> tuple[Any, NDArray[np.bool_]] | None:
+        """Not from JSON, whose reader can move a score by a bit, and so break a tie otherwise."""
+        model = msgspec.json.decode(self._raw["model"], type=_Unigram)
+        if model.type != "Unigram":
+            return None
+        vocab = msgspec.json.decode(model.vocab, type=list[tuple[str, float]])
+        built = tokenizers.Tokenizer(
+            tokenizers.models.Unigram(vocab, model.unk_id, model.byte_fallback)
+        )
+        # A model takes long to build, so the other stages are read beside an empty one.
+        empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+        rest = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(self._raw | empty))
+        for stage in ("normalizer", "pre_tokenizer", "decoder"):
+            setattr(built, stage, getattr(rest, stage))
+        built.add_tokens([token for _, token in sorted(rest.get_added_tokens_decoder().items())])
+        return built, find_seams(vocab, model.unk_id)
+
+    @cached_property
     def reference(self) -> Any:
-        reference = tokenizers.Tokenizer.from_str(self._spec)
-        if isinstance(reference.model, tokenizers.models.Unigram):
-            # Its JSON reader can move a score by the last bit, and so break a tie the other way.
-            model = self.parts()("model")
-            vocab = list(map(tuple, model["vocab"]))
-            reference.model = tokenizers.models.Unigram(
-                vocab, model["unk_id"], model["byte_fallback"]
-            )
+        reference = self._unigram[0] if self._unigram else tokenizers.Tokenizer.from_str(self._spec)
         reference.encode_special_tokens = self._split_special_tokens
         return reference
 
@@ -198,7 +220,7 @@ class _Engine:
         part = self.parts()
         stages = stages_of(part("normalizer")), stages_of(part("pre_tokenizer"))
         if bounds := WordBounds.of(self.reference, *stages):
-            plain = PlainWords.of(self.reference, stages[1])
+            plain = self._unigram and PlainWords.of(self.reference, stages[1], self._unigram[1])
             words = WordEncoder(bounds, self.encode_slowly, find_divider(self.reference), plain)
             if words.agrees([token["content"] for token in part("added_tokens")]):
                 return words.encode_batch
@@ -236,12 +258,11 @@ class _Engine:
         )
 
     def parts(self) -> Callable[[str], Any]:
-        parts = msgspec.json.decode(self._spec, type=dict[str, msgspec.Raw])
+        parts = self._raw
         return lambda part: (_model_of if part == "model" else msgspec.json.decode)(parts[part])
 
     def encode_slowly(self, texts: list[str]) -> Encoded:
-        encodings = self.reference.encode_batch_fast(texts, add_special_tokens=False)
-        return Encoded.from_lists([encoding.ids for encoding in encodings])
+        return encode_texts(self.reference, texts)
 
     def encode_with(self, fast: FastEncoder, texts: list[str]) -> Encoded:
         """Halve a batch that `fast` gives up on, so that only the odd texts go the slow way."""
@@ -254,11 +275,10 @@ class _Engine:
 
 
 def _model_of(raw: msgspec.Raw) -> dict[str, Any]:
-    """Its merges stay JSON: they are seldom needed, and so many lists set off the collector."""
+    """Its merges or scores stay JSON: seldom needed, so many lists would set off the collector."""
     fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
-    return {
-        key: one if key == "merges" else msgspec.json.decode(one) for key, one in fields.items()
-    }
+    long = "vocab" if "unk_id" in fields else "merges"
+    return {key: one if key == long else msgspec.json.decode(one) for key, one in fields.items()}
 
 
 def _keeps_text(step: dict[str, Any]) -> bool:

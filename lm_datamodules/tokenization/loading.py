@@ -178,6 +178,9 @@ def _is_hollow(original: Any) -> bool:
     """Finding no vocabulary file, Transformers makes a tokenizer of little but markers."""
     added = {token.content for token in original.added_tokens_decoder.values()}
     special = set(original.all_special_tokens)
+    backend = getattr(original, "backend_tokenizer", None)
+    if backend and backend.get_vocab_size(with_added_tokens=False) > len(added | special) + 1:
+        return False  # Listing a large vocabulary is slow.
     # Added tokens count if they are words: a small alphabet may be made of nothing else.
     ordinary = (
         token

@@ -6,10 +6,10 @@ import threading
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import compress, filterfalse, pairwise, repeat
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,14 @@ _KEEP_PUNCTUATION = {"BertNormalizer", "Lowercase", "NFD", "StripAccents"}
 _IS_GAP, _IS_PUNCTUATION = (
     bytes(chr(byte) in members for byte in range(256)) for members in (_GAPS, string.punctuation)
 )
+
+
+class Words(NamedTuple):
+    """Word i is `utf8[offsets[i]:offsets[i + 1]]`, and text j's words start at `firsts[j]`."""
+
+    utf8: NDArray[np.uint8]
+    offsets: NDArray[np.int64]
+    firsts: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -77,8 +85,7 @@ class WordBounds:
         keeps_whole = re.compile("|".join(awkward)) if awkward else None
         return WordBounds("Precompiled" in kinds, at_punctuation, keeps_whole)
 
-    def split(self, texts: list[str]) -> tuple[Any, NDArray[np.int64]]:
-        """An Arrow array of all the words, and the offsets of each text's words in it."""
+    def split(self, texts: list[str]) -> Words:
         encoded = [text.encode() for text in texts]
         # A line end on both sides of each text, and room to read a character past the last.
         joined = b"\n".join([b"", *encoded, b"\n\n"])
@@ -100,10 +107,7 @@ class WordBounds:
         opens[1:] &= ~in_word[:-1] | alone[:-1] | alone[1:]
         kept = data[in_word]
         offsets = np.append(np.flatnonzero(opens[in_word]), len(kept)).astype(np.int64, copy=False)
-        words = pa.LargeStringArray.from_buffers(
-            len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(kept)
-        )
-        return words, np.flatnonzero(opens).searchsorted(starts)
+        return Words(kept, offsets, np.flatnonzero(opens).searchsorted(starts))
 
 
 def _spaces_in_graphemes(data: NDArray[np.uint8]) -> NDArray[np.intp]:
@@ -143,26 +147,54 @@ def _joining_characters() -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
 
 
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
-_WORDS_PER_TEXT = 64
+# Over so many characters, scores below 2**10 in steps of 2**-30 add up with no rounding.
+_LONGEST_DIVIDED = 2**12
+# Opens a part that is not the first of its word.
+_INNER = "\n"
+
+
+def find_seams(vocab: list[tuple[str, float]], unknown_id: int | None) -> NDArray[np.bool_]:
+    """For each two bytes, whether a Unigram model's word can be encoded in parts between them.
+
+    Where no piece joins them, the best path through the word is the best ones of the two sides. But
+    a rounded sum could break a tie the other way, so there are no seams unless all sums are exact,
+    as they are of SentencePiece's scores, which have single precision.
+    """
+    pieces = [piece for piece, _ in vocab]
+    scores = np.array([score for _, score in vocab])
+    seams = np.full((256, 256), not (scores * 2**30 % 1).any() and abs(scores).max() < 1000)
+    data = np.frombuffer("\n".join(pieces).encode(), np.uint8)
+    seams[data[:-1], data[1:]] = False
+    # Unknown tokens in a row become one.
+    unknown = "".join(set(_PRINTABLE).difference(pieces))
+    unknown += "" if unknown_id is None else pieces[unknown_id]
+    fused = np.frombuffer(unknown.encode(), np.uint8)
+    seams[np.ix_(fused, fused)] = False
+    return seams
 
 
 class PlainWords:
-    """Hands ASCII words straight to a Unigram model: the stages before it only add a mark."""
+    """Hands ASCII words straight to a Unigram model: the stages before it only add a mark.
 
-    def __init__(self, reference: Any, characters: set[str]) -> None:
-        self.accepts = re.compile(f"[{re.escape(''.join(sorted(characters)))}]+").fullmatch
+    They are divided at its seams first: code has many distinct words, but few distinct names.
+    """
+
+    def __init__(self, reference: Any, characters: set[str], seams: NDArray[np.bool_]) -> None:
+        self.accepts = re.compile(f"{_INNER}?[{re.escape(''.join(sorted(characters)))}]+").fullmatch
+        self._is_other = bytes(chr(byte) not in characters for byte in range(256))
+        self._seams = seams
         self._bare = tokenizers.Tokenizer(reference.model)
-        self._bare.pre_tokenizer = tokenizers.pre_tokenizers.CharDelimiterSplit(" ")
-        vocab = self._bare.get_vocab()
-        self._opens_word = np.zeros(max(vocab.values()) + 1, bool)
-        self._opens_word[[id_ for token, id_ in vocab.items() if token.startswith(MARK)]] = True
+        self._bare.pre_tokenizer = tokenizers.pre_tokenizers.CharDelimiterSplit(_INNER)
+        self._divider = None
+        if divider := find_divider(reference):
+            self._bare.add_special_tokens([divider[0]])
+            self._divider = divider[0], self._bare.token_to_id(divider[0])
 
     @staticmethod
-    def of(reference: Any, splitters: list[Stage]) -> "PlainWords | None":
+    def of(reference: Any, splitters: list[Stage], seams: NDArray[np.bool_]) -> "PlainWords | None":
         """For a tokenizer that has `WordBounds`, whose normalizers see ASCII a letter at a time."""
         if not (
-            isinstance(reference.model, tokenizers.models.Unigram)
-            and [stage["type"] for stage in splitters] == ["WhitespaceSplit", "Metaspace"]
+            [stage["type"] for stage in splitters] == ["WhitespaceSplit", "Metaspace"]
             and splitters[1].get("replacement") == MARK
             and splitters[1].get("prepend_scheme") == "always"
             # So that a word's first token is never the unknown one.
@@ -173,18 +205,36 @@ class PlainWords:
         added = [token.content for token in reference.get_added_tokens_decoder().values()]
         may_open_added = {text[:1] for text in (*added, *map(normalize, added))}
         characters = {char for char in _PRINTABLE if normalize(char) == char} - may_open_added
-        return PlainWords(reference, characters) if characters else None
+        is_clear = characters and may_open_added.isdisjoint([MARK, _INNER, ""])
+        return PlainWords(reference, characters, seams) if is_clear else None
 
-    def encode(self, words: list[str]) -> Encoded | None:
-        """Of words that it `accepts`. None if their ids cannot be told apart."""
-        texts = [
-            MARK + f" {MARK}".join(words[start : start + _WORDS_PER_TEXT])
-            for start in range(0, len(words), _WORDS_PER_TEXT)
-        ]
-        encodings = self._bare.encode_batch_fast(texts, add_special_tokens=False)
-        ids = Encoded.from_lists([encoding.ids for encoding in encodings]).ids
-        starts = np.flatnonzero(self._opens_word[ids])
-        return Encoded(ids, np.append(starts, len(ids))) if len(starts) == len(words) else None
+    def divide(self, words: Words) -> Words:
+        """With each word that it `accepts` replaced by its parts."""
+        data, offsets, firsts = words
+        others = np.flatnonzero(np.frombuffer(data.tobytes().translate(self._is_other), bool))
+        sizes = np.diff(offsets)
+        divides = sizes <= _LONGEST_DIVIDED
+        divides[offsets.searchsorted(others, "right") - 1] = False
+        opens = np.append(np.repeat(divides, sizes), False)
+        opens[1:-1] &= self._seams.take(data[:-1].astype(np.uint16) << 8 | data[1:])
+        opens[offsets] = True
+        starts = np.flatnonzero(opens)
+        opens[offsets] = False
+        is_inner = opens[starts]
+        marked = np.insert(data, starts[is_inner], ord(_INNER))
+        moved = starts + is_inner.cumsum() - is_inner
+        return Words(marked, moved, starts.searchsorted(offsets[firsts]))
+
+    def encode(self, words: list[str]) -> Encoded:
+        """Of words and parts that it `accepts`."""
+        marked = [word if word[0] == _INNER else MARK + word for word in words]
+        return _encode_apart(marked, partial(encode_texts, self._bare), self._divider)
+
+
+def encode_texts(backend: Any, texts: list[str]) -> Encoded:
+    """With a `tokenizers.Tokenizer`."""
+    encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+    return Encoded.from_lists([encoding.ids for encoding in encodings])
 
 
 # In characters. Below this, finding the words costs more than it saves.
@@ -243,9 +293,13 @@ class WordEncoder:
         return np.array_equal(ids, expected.ids) and np.array_equal(offsets, expected.offsets)
 
     def _by_word(self, texts: list[str], most_new: float) -> Encoded:
-        words, text_offsets = self._bounds.split(texts)
-        coded = words.dictionary_encode()
-        distinct = coded.dictionary.to_numpy(zero_copy_only=False).tolist()
+        words = self._bounds.split(texts)
+        utf8, edges, firsts = self._plain.divide(words) if self._plain else words
+        buffers = pa.py_buffer(edges), pa.py_buffer(utf8)
+        coded = pa.LargeStringArray.from_buffers(len(edges) - 1, *buffers).dictionary_encode()
+        # Arrow's `to_numpy` would import pandas.
+        distinct = coded.dictionary.to_pylist()
+        which = np.from_dlpack(coded.indices).astype(np.intp)
         rows = np.fromiter(map(self._known.get, distinct), object, len(distinct))
         is_new = list(map(is_, rows, repeat(None)))
         new = list(compress(distinct, is_new))
@@ -253,46 +307,28 @@ class WordEncoder:
             return self._reference(texts)
         rows[np.flatnonzero(is_new)] = np.fromiter(self._learn(new), object, len(new))
         sizes = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
-        which = coded.indices.to_numpy().astype(np.intp)
         counts = sizes[which]
         offsets = np.zeros(len(counts) + 1, np.int64)
         counts.cumsum(out=offsets[1:])
         # For each id of the result, its place among the ids of the distinct words.
         places = np.repeat((sizes.cumsum() - sizes)[which] - offsets[:-1], counts)
         places += np.arange(len(places))
-        return Encoded(np.frombuffer(b"".join(rows), np.uint32)[places], offsets[text_offsets])
+        return Encoded(np.frombuffer(b"".join(rows), np.uint32)[places], offsets[firsts])
 
     def _learn(self, words: list[str]) -> list[bytes]:
         rows: list[bytes] = []
         for start in range(0, len(words), _WORDS_PER_CALL):
             some = words[start : start + _WORDS_PER_CALL]
             found: dict[str, bytes] = {}
-            if self._plain:
-                plain = list(filter(self._plain.accepts, some))
-                if (encoded := self._plain.encode(plain)) is not None:
-                    found = _packed(plain, encoded)
+            if self._plain and (plain := list(filter(self._plain.accepts, some))):
+                found = _packed(plain, self._plain.encode(plain))
             if others := list(filterfalse(found.__contains__, some)):
-                found |= _packed(others, self._encode_apart(others))
+                found |= _packed(others, _encode_apart(others, self._reference, self._divider))
             rows += map(found.__getitem__, some)
             for word in compress(some, map(_LONGEST_KEPT.__lt__, map(len, some))):
                 del found[word]
             self._keep(found)
         return rows
-
-    def _encode_apart(self, words: list[str]) -> Encoded:
-        """Many words to a text where possible, since a text costs about as much as a word."""
-        if self._divider is None:
-            return self._reference(words)
-        token, id_ = self._divider
-        between = f"\n{token}\n"
-        groups = np.cumsum(list(map(len, words))) // _GROUP_SIZE
-        edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(words)]
-        texts = [between.join([*words[first:stop], ""]) for first, stop in pairwise(edges)]
-        ids = self._reference(texts).ids
-        ends = np.flatnonzero(ids == id_)
-        if len(ends) != len(words):  # One of the words gives that id itself.
-            return self._reference(words)
-        return Encoded(np.delete(ids, ends), np.append(0, ends - np.arange(len(ends))))
 
     def _keep(self, entries: dict[str, bytes]) -> None:
         size = (
@@ -303,6 +339,23 @@ class WordEncoder:
                 self._known, self._known_bytes = {}, 0
             self._known.update(entries)
             self._known_bytes += size
+
+
+def _encode_apart(
+    words: list[str], encode: Callable[[list[str]], Encoded], divider: tuple[str, int] | None
+) -> Encoded:
+    """Many words to a text where possible, since a text costs about as much as a word."""
+    if divider is None:
+        return encode(words)
+    token, id_ = divider
+    between = f"\n{token}\n"
+    groups = np.cumsum(list(map(len, words))) // _GROUP_SIZE
+    edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(words)]
+    ids = encode([between.join([*words[first:stop], ""]) for first, stop in pairwise(edges)]).ids
+    ends = np.flatnonzero(ids == id_)
+    if len(ends) != len(words):  # One of the words gives that id itself.
+        return encode(words)
+    return Encoded(np.delete(ids, ends), np.append(0, ends - np.arange(len(ends))))
 
 
 def _packed(words: list[str], encoded: Encoded) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """Encoding each distinct word once gives the ids of `tokenizers`."""
 
+import random
 import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
@@ -138,3 +139,27 @@ def test_characters_beside_a_space(shared, name, asked, always_by_word):
     texts = [f"{c} a {c}\u0301 ª{c} {c}\n{c}.{c}" for c in marks + others]
     assert rows(ours.encode_batch(texts)) == list(map(ours.encode, texts))
     assert not set(asked) & set(texts)
+
+
+@pytest.mark.parametrize("step", [0.25, 0.1], ids=["exact sums", "rounded sums"])
+@pytest.mark.parametrize("divided", [False, True])
+def test_ties_and_unknown_runs_inside_a_word(step, divided, always_by_word):
+    pieces = ["<unk>", "<s>", *"▁ab=.(<>", "▁a", "ab", "==", "===", "..", "{}", "a{"]
+    scores = [-step * (7 + at * 5 % 11) for at in range(len(pieces))]
+    original = Tokenizer(models.Unigram(list(zip(pieces, scores, strict=True)), 0, False))
+    original.pre_tokenizer = T5_SPLIT
+    original.add_special_tokens(["<s>"] if divided else [])
+    ours = load_tokenizer(original)
+    bits = [*"ab=.({}~ ", "=====", "...", "<unk>", "<s>"]
+    draw = random.Random(0).choices
+    for _ in range(3):
+        texts = ["".join(draw(bits, k=30)) for _ in range(300)]
+        assert rows(ours.encode_batch(texts)) == plainly(original, texts)
+
+
+def test_a_unigram_tokenizer_keeps_its_added_tokens():
+    original = Tokenizer(models.Unigram([("<unk>", 0.0), ("a", -1.0), ("<s>", 0.0)], 0, False))
+    original.normalizer = normalizers.Lowercase()
+    original.add_tokens(["Z", AddedToken("y", lstrip=True)])
+    original.add_special_tokens(["<x>", "<s>"])
+    assert load_tokenizer(original)._engine.reference.to_str() == original.to_str()
