@@ -97,8 +97,11 @@ def _save_tokenizer(name: str, scratch: Path) -> bool:
         raise BenchmarkError(f"{name} has no EOS token to end documents with. Choose another.")
     tokenizer.save_pretrained(folder := tokenizer_folder(scratch, name))
     # Peers that pickle a Unigram tokenizer move long scores by a bit, and so break ties otherwise.
+    # These are short, and like SentencePiece's they add up with no rounding.
     file = Path(folder) / "tokenizer.json"
-    spec = json.loads(file.read_text("utf-8"), parse_float=lambda text: round(float(text), 6))
+    spec = json.loads(
+        file.read_text("utf-8"), parse_float=lambda text: round(float(text) * 2**12) / 2**12
+    )
     file.write_text(json.dumps(spec), "utf-8")
     return accepts(tokenizer)
 

@@ -19,7 +19,7 @@ _METHOD = """\
 after the imports, with the tokenizer loaded before the clock starts. The ratio is ours to theirs.
 - All preparing runs of the same text and tokenizer produced the same tokens. "Best of" counts the \
 peers that ran in that row: in preparing, those that were fastest in the first row.
-- A Unigram tokenizer's scores are rounded to six decimals for all, so that ties fall alike.
+- A Unigram tokenizer's scores are rounded to multiples of 1/4096 for all, so that ties fall alike.
 - The bare encoder is fastokens' `encode_batch_flat` on texts in memory, with no reading, EOS or \
 writing. Its time includes building the encoder, as ours does. A SentencePiece pipeline is \
 first rewritten into a form that it takes. Where it takes none, the yardstick is the \
