@@ -5,6 +5,7 @@ import string
 import threading
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import compress, filterfalse, pairwise, repeat
@@ -185,10 +186,10 @@ class PlainWords:
         self._seams = seams
         self._bare = tokenizers.Tokenizer(reference.model)
         self._bare.pre_tokenizer = tokenizers.pre_tokenizers.CharDelimiterSplit(_INNER)
-        self._divider = None
-        if divider := find_divider(reference):
-            self._bare.add_special_tokens([divider[0]])
-            self._divider = divider[0], self._bare.token_to_id(divider[0])
+        self._divider, divider = None, find_divider(reference)
+        with suppress(Exception):  # `tokenizers` raises a bare one if it has no unknown token
+            if divider and self._bare.encode(divider[0]).ids == [divider[1]]:
+                self._divider = divider
 
     @staticmethod
     def of(reference: Any, splitters: list[Stage], seams: NDArray[np.bool_]) -> "PlainWords | None":
@@ -210,6 +211,8 @@ class PlainWords:
 
     def divide(self, words: Words) -> Words:
         """With each word that it `accepts` replaced by its parts."""
+        if not self._seams.any():
+            return words
         data, offsets, firsts = words
         others = np.flatnonzero(np.frombuffer(data.tobytes().translate(self._is_other), bool))
         sizes = np.diff(offsets)

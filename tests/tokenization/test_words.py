@@ -163,3 +163,11 @@ def test_a_unigram_tokenizer_keeps_its_added_tokens():
     original.add_tokens(["Z", AddedToken("y", lstrip=True)])
     original.add_special_tokens(["<x>", "<s>"])
     assert load_tokenizer(original)._engine.reference.to_str() == original.to_str()
+
+
+def test_a_unigram_model_with_no_unknown_token(always_by_word):
+    original = Tokenizer(models.Unigram([("<s>", 0.0), ("a", -1.0), ("▁", -1.0)], None, False))
+    original.pre_tokenizer = T5_SPLIT
+    original.add_special_tokens(["<s>"])
+    texts = ["aa a<s>a"]
+    assert rows(load_tokenizer(original).encode_batch(texts)) == plainly(original, texts)
