@@ -78,11 +78,9 @@ class TokenFilesDM(LMDataModule):
     def _defaults_for(self, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
         if self._export is None:
             return {}
-        rows, names = (
-            self._export.manifest.rows,
-            ("seq_len", "batch_format", "chunking", "eval_chunking"),
-        )
-        return {name: rows[name] for name in names} | {"tokenizer": self._export.tokenizer}
+        names = "seq_len", "batch_format", "chunking", "eval_chunking", "infill"
+        rows = self._export.manifest.rows
+        return {name: rows.get(name) for name in names} | {"tokenizer": self._export.tokenizer}
 
     def _resolve(self, given: Mapping[str, Any]) -> Options:
         # An export never changes, so one that was found is not read again.

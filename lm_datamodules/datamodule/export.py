@@ -53,6 +53,6 @@ def export_data(
 
 
 def _original(source: DataSource) -> Original:
-    names = "seq_len", "batch_format", "chunking", "eval_chunking"
-    rows = {name: serialize(getattr(source.options, name)) for name in names}
+    names = "seq_len", "batch_format", "chunking", "eval_chunking", "infill"
+    rows = {name: serialize(one) for name in names if (one := getattr(source.options, name))}
     return Original(source.log.name, source.corpus, rows)

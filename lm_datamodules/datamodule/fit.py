@@ -15,9 +15,9 @@ from ..errors import UserError
 from ..loading.batches import Batch, Request
 from ..loading.loaders import BatchLoader
 from ..loading.plan import Plan
-from ..loading.ranks import Ranks
+from ..loading.ranks import Ranks, tell
 from ..loading.samplers import Epochs, EpochSampler
-from ..loading.segments import Cursor, Pace
+from ..loading.segments import Cursor, EpochSegment, Pace
 from ..loading.state import DataState
 from ..model.checkpoints import resumed_epoch, state_in
 
@@ -121,6 +121,10 @@ class EpochFit(Fit):
             return
         epoch, epoch_rows = self._resumed_epoch(state.cursor, checkpoint)
         pace = self._pace(ranks, batch_size, _accumulation_in(self.trainer, epoch))
+        if isinstance(last := state.segments[-1], EpochSegment):
+            before, now = (one.global_batch * one.accumulation for one in (last.pace, pace))
+            if before != now:
+                tell(f"From step {plan.step:,}, a step has {now:,} rows in place of {before:,}.")
         plan.schedule(pace, epoch=epoch, epoch_rows=epoch_rows)
         cursor = plan.cursor(plan.step)
         self._owes_epoch_end = cursor.epoch > epoch

@@ -313,7 +313,9 @@ class LMDataModule(Arguments, LightningDataModule):
         plan = self._plan()
         plan.pace(self._ranks().size, options.batch_size)
         epochs = EpochSampler(plan, options.batch_size, self._ranks, self._progress.epochs)
-        return batch_loader(dataset, epochs, self._workers(), EpochLoader)
+        loader = batch_loader(dataset, epochs, self._workers(), EpochLoader)
+        vars(loader)["_mixture"] = self._mixture
+        return loader
 
     def val_dataloader(self) -> Any:
         """Every validation row once across the ranks, in equal numbers of batches."""

@@ -132,6 +132,13 @@ class ScoringCallback(Callback, ABC):
         if self._every_n_steps is not None:
             self._monitors = _Monitors(trainer, self._keys())
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Log the baseline. No monitor sees it, since no checkpoint could have these weights."""
+        if trainer.loggers and not trainer.global_step and trainer.ckpt_path is None:
+            metrics = self._score(self._ready(trainer, pl_module), _dev_batches(trainer))
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=0)
+
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         """Note the step, since under accumulation not every batch moves it."""
         self._step_before_batch = trainer.global_step

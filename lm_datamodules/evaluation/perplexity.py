@@ -18,7 +18,7 @@ from ..loading.mixture import mixture_of
 from ..loading.ranks import tell
 from ..model.models import LogitsFn, Model
 from ..tokenization import Tokenizer, TokenizerLike
-from .callback import ScoringCallback, _dev_batches
+from .callback import ScoringCallback
 from .overlap import warn_of_overlap
 from .protocols import Cut, Protocol, Request, window_length
 from .result import PerplexityResult, PerplexityResults, result_of
@@ -190,13 +190,6 @@ class PerplexityCallback(ScoringCallback):
         """Free the windows."""
         super().teardown(trainer, pl_module, stage)
         self._cuts = []
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Log the baseline. No monitor sees it, since no checkpoint could have these weights."""
-        if trainer.loggers and not trainer.global_step and trainer.ckpt_path is None:
-            metrics = self._score(self._ready(trainer, pl_module), _dev_batches(trainer))
-            for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=0)
 
     def prepare(self, datamodule: object) -> None:
         """Download and tokenize the slices. This takes no model and no Trainer."""

@@ -198,7 +198,11 @@ def scorer_for(
     elif reference_tokenizer is not None:
         raise UserError("reference_tokenizer has no use without a reference. Pass reference= too.")
     options |= {"logits_fn": logits_fn, "reference": teacher}
-    return Scorer(model, load_tokenizer(tokenizer), cache_root(cache_dir), **options)
+    # A CausalLM knows what `special_tokens=` added in its training.
+    added = (getattr(model, "_trained_with", None) or {}).get("added")
+    return Scorer(
+        model, load_tokenizer(tokenizer, special_tokens=added), cache_root(cache_dir), **options
+    )
 
 
 def score(

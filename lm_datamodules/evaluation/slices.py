@@ -198,7 +198,8 @@ class SplitStream(Stream):
             added = " with special_tokens=" if own.added else ""
             raise UserError(
                 f'Slice "{self.name}": {kind} uses the tokenizer {own.name}{added}, not '
-                f"{tokenizer.name}. Give both the model's tokenizer, as it was trained."
+                f"{tokenizer.name}. Give both the model's tokenizer, as it was trained"
+                + (f": one on which add_tokens({list(own.added)}) was called." if added else ".")
             )
         store = TokenStore.joined([rows.store for n, rows in sources.items() if n not in apart])
         return Prepared(store, Origin(f"{kind} {self.split}: {store.label}"))

@@ -86,6 +86,9 @@ class _Rearranger:
         self._lead_ids = tokenizer.encode(self._lead)
         self._lead_length = len(tokenizer.decode(self._lead_ids))
 
+    def __str__(self) -> str:
+        return f"{self._options} with the ids {self._markers}"
+
     def check(self, ids: list[int]) -> None:
         text = self._text([id_ for id_ in ids if id_ not in self._tokenizer.marker_ids()])
         again = self._tokenizer.encode(self._lead + text)[len(self._lead_ids) :]

@@ -77,6 +77,9 @@ class BatchLoader(DataLoader[Batch]):
 class EpochLoader(BatchLoader):
     """It counts the batches that it hands over, since its sampler runs ahead of them."""
 
+    # For `mixture_of`, where a Trainer was given the loader alone.
+    _mixture: Any = None
+
     def set_epoch(self, epoch: int) -> None:
         self.sampler.set_epoch(epoch)
 

@@ -85,7 +85,7 @@ class DataSource:
             number=number,
             max_passes=options.max_passes,
             masked=masked,
-            rewrites={str(one): one.apply(store, self.corpus.tokenizer) for one in rewritings},
+            rewrites=[one.apply(store, self.corpus.tokenizer) for one in rewritings],
         )
 
 
@@ -269,7 +269,7 @@ class Mixture:
 
 
 def mixture_of(data: object) -> Mixture | None:
-    """That of a DataModule, or None if it is not one of ours."""
+    """That of a DataModule or its training loader, or None if it is not one of ours."""
     return data._mixture if hasattr(type(data), "_mixture") else None  # type: ignore[attr-defined]
 
 

@@ -15,8 +15,8 @@ from ..tokens.tokenized import Settings
 from .batches import FORMATS
 from .chunking import Chunking, Packed
 from .filtering import Filter
-from .infill import FillInMiddle
 from .serialization import deserialize, serialize
+from .source_rows import Rewriting
 from .stages import Stage, filled_in
 
 _MINIMUMS = {
@@ -46,7 +46,7 @@ class Options(Settings):
     drop_targetless_rows: bool = False
     batch_format: str = "hf"
     filters: Sequence[Filter] = ()
-    infill: FillInMiddle | None = None
+    infill: Rewriting | None = None
     max_eval_samples: int | None = None
     stages: Sequence[Stage] | None = None
     max_passes: float | None = None
@@ -93,7 +93,7 @@ class Options(Settings):
             raise UserError(f"filters={self.filters!r} is not valid. Pass a list.")
         self.filters = tuple(deserialize("filters", one, Filter) for one in self.filters)
         if self.infill is not None:
-            self.infill = deserialize("infill", self.infill, FillInMiddle)
+            self.infill = deserialize("infill", self.infill, Rewriting)
         self.skip_steps = [_step_range(pair) for pair in self.skip_steps]
         if self.stages is not None:
             self.stages = _checked_stages(self.stages)

@@ -175,7 +175,9 @@ class Order:
                     new.groups > old.groups
                 )
                 if new.groups == old.groups or _specs(new) != _specs(old):
-                    edits.append(f"{whose} has other filters ({old.rows:,} to {new.rows:,} rows)")
+                    edits.append(
+                        f"{whose} has other filters ({old.rows:,} to {new.rows:,} rows a pass)"
+                    )
         for one in self._weightings:
             if position and one.position == position:
                 shares = (f"{n} {float(Fraction(share)):.1%}" for n, share in one.weights.items())

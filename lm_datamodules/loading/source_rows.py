@@ -1,8 +1,8 @@
 """The rows of one source's split."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate, repeat
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     key: str
 
 
-# Changes pieces in place.
+# Changes pieces in place. Its `str` tells a checkpoint's rows from others.
 Rewrite = Callable[[list[Piece]], None]
 
 
@@ -65,7 +65,7 @@ class SourceRows:
     # The `row_index` of its first row, and the store with the targets that later filters leave.
     first_index: int = 0
     masked: TokenStore | None = None
-    rewrites: Mapping[str, Rewrite] = field(default_factory=dict)
+    rewrites: Sequence[Rewrite] = ()
     # What each filter dropped.
     filter_notes: Sequence[str] = ()
 
@@ -173,7 +173,7 @@ class SourceRows:
                     f"{self.layout.seed}/{self.store.fingerprint}/{indices[number]}/{first + start}"
                 )
                 pieces.append(Piece(rows[number][start:stop], key))
-        for rewrite in self.rewrites.values():
+        for rewrite in self.rewrites:
             rewrite(pieces)
 
     def document_starts(self, index: Ints) -> list[int]:
@@ -194,7 +194,7 @@ class SourceRows:
             "batch_format": self.batch_format,
             "chunking": str(self.chunking),
             **({"drop_targetless_rows": True} if len(self._gaps) else {}),
-            **({"rewriting": ", ".join(self.rewrites)} if self.rewrites else {}),
+            **({"rewriting": ", ".join(map(str, self.rewrites))} if self.rewrites else {}),
             **({"edition": 1} if self.layout.edition == 1 else {}),
         }
 

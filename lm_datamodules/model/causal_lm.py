@@ -29,7 +29,7 @@ from .models import Logits, check_model, context_length, embedding_size, is_shar
 from .networks import build_network, plain_config
 from .saving import CHECKPOINT_KEY, trained_with, write_folder
 from .training_loss import AuxiliaryLoss, SourceLosses, StepMean, may_add_a_loss
-from .vocabulary import check_embedding, note_tokenizer_source
+from .vocabulary import check_added_tokens, check_embedding, check_rows_saved, note_tokenizer_source
 
 Batch = Mapping[str, Any] | Sequence[Tensor]
 
@@ -142,6 +142,7 @@ class CausalLM(LightningModule):
         """Refuse data that does not fit the model."""
         if (tokenizer := self._tokenizer()) is not None:
             check_embedding(self.model, tokenizer)
+        self._check_added_tokens()
         check_model(self.model, None if stage == "predict" else self._from_datamodule("seq_len"))
         self._may_add_a_loss = may_add_a_loss(self.model)  # Its config may have been edited.
         if (trainer := trainer_of(self)) is not None:
@@ -149,7 +150,8 @@ class CausalLM(LightningModule):
 
     def on_train_start(self) -> None:
         """A vocabulary that is swapped in on purpose is the model's own from here on."""
-        self._trained_with = trained_with(mixture_of(getattr(self.trainer, "datamodule", None)))
+        data = getattr(self.trainer, "datamodule", None) or self.trainer.train_dataloader
+        self._trained_with = trained_with(mixture_of(data))
         if self._from_datamodule("allow_other_tokenizer"):
             self._adopt_tokenizer(self._from_datamodule("tokenizer"))
 
@@ -253,11 +255,14 @@ class CausalLM(LightningModule):
         """Make a resumed validation whole: Lightning would skip the batches it had counted."""
         restart_validation(checkpoint)
         self._trained_with = saved = checkpoint.get(CHECKPOINT_KEY)
+        self._check_added_tokens()
         if saved:
             self._add_rows(saved["added_ids"])
         config = checkpoint.get("hyper_parameters", {}).get("model")
         if not isinstance(config, Mapping):
             return
+        if (tokenizer := self._tokenizer()) is not None:
+            check_rows_saved(tokenizer, config.get("vocab_size"))
         if "own_tokenizer" in config:
             self._adopt_tokenizer(config["own_tokenizer"])
         elif config.get("_name_or_path"):
@@ -270,6 +275,13 @@ class CausalLM(LightningModule):
         size = embedding_size(self.model) or 0
         if tokenizer is not None and tokenizer.vocab_size - len(tokenizer.added) <= size:
             self._add_rows(tokenizer.added_ids)
+
+    def _check_added_tokens(self) -> None:
+        saved, tokenizer = self._trained_with, self._tokenizer()
+        if saved and tokenizer and not self._from_datamodule("allow_other_tokenizer"):
+            check_added_tokens(
+                tokenizer, dict(zip(saved["added"], saved["added_ids"], strict=True))
+            )
 
     def _add_rows(self, ids: list[int]) -> None:
         if ids and not is_sharded(self.model):

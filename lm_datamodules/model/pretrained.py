@@ -44,12 +44,27 @@ def load_pretrained(name: str, dtype: torch.dtype) -> nn.Module:
         grow_embedding(
             network, 1 + max(map(max, rows.values()) if isinstance(rows, dict) else rows)
         )
-        loaded = network.load_adapter(path, is_trainable=True)
+        with _frozen_and_tied(network):
+            loaded = network.load_adapter(path, is_trainable=True)
         report = _adapter_report(network, path) if loaded is None else vars(loaded)
     _check_weights(f'The adapter "{name}"', network, report, is_adapter=True)
     note_tokenizer_source(network, path)
     adapted: nn.Module = network.eval()
     return adapted
+
+
+@contextmanager
+def _frozen_and_tied(network: nn.Module) -> Iterator[None]:
+    """Embeddings that were saved with an adapter would come back trainable, and untied."""
+    weights = [
+        (part, *one) for part in network.modules() for one in part.named_parameters("", False)
+    ]
+    yield
+    loaded: dict[nn.Parameter, nn.Parameter] = {}
+    for part, name, old in weights:
+        new = getattr(part, name).requires_grad_(old.requires_grad)
+        if (first := loaded.setdefault(old, new)) is not new and first.equal(new):
+            setattr(part, name, first)
 
 
 def _adapter_report(network: Any, path: str) -> dict[str, Any]:

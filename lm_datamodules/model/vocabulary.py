@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,27 @@ def check_embedding(module: Model, tokenizer: Tokenizer) -> None:
             f"embedding has {size:,}, so it has no row for {tokenizer.decode([size])!r} (id "
             f"{size}). Pass the model's own tokenizer, give the model "
             f"vocab_size={tokenizer.vocab_size}, or {fix}."
+        )
+
+
+def check_added_tokens(tokenizer: Tokenizer, trained: Mapping[str, int]) -> None:
+    """Refuse a tokenizer in which an id that `special_tokens=` once added is another token."""
+    for token, id_ in trained.items():
+        if id_ < tokenizer.vocab_size and tokenizer.token_to_id(token) != id_:
+            raise UserError(
+                f"The model was trained with {token!r} as id {id_}, which is now "
+                f"{tokenizer.decode([id_])!r}. Start special_tokens= with {list(trained)}, in that "
+                f"order. {_ON_PURPOSE}"
+            )
+
+
+def check_rows_saved(tokenizer: Tokenizer, rows: int | None) -> None:
+    """Refuse a checkpoint whose embedding, of so many rows, lacks some of the added tokens."""
+    if rows and tokenizer.added and tokenizer.vocab_size > rows:
+        raise UserError(
+            f"special_tokens= makes {tokenizer.vocab_size:,} tokens, but the checkpoint's "
+            f"embedding has {rows:,}. Start a new run from CausalLM.load_from_checkpoint(path), "
+            "with no ckpt_path."
         )
 
 

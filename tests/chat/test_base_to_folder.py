@@ -274,6 +274,39 @@ def test_new_rows_are_trained_resumed_and_saved(how, is_tied, capsys):
         torch.testing.assert_close(
             AutoPeftModelForCausalLM.from_pretrained("own")(ids).logits, wanted
         )
+        quiet_trainer(max_steps=2).fit(more := CausalLM("own", lr=0.01), datamodule=chats())
+        trained = [sum(w.numel() for w in m.parameters() if w.requires_grad) for m in (model, more)]
+        assert trained[0] == trained[1]
+        more.save_pretrained("more", merge=True)
+        torch.testing.assert_close(CausalLM("more").eval()(ids), more.eval()(ids))
+
+
+def test_a_model_remembers_its_added_tokens(text_file):
+    def text(added):
+        return TextFilesDM(text_file, tokenizer=base, special_tokens=added, seq_len=16)
+
+    trainer, base = quiet_trainer(max_steps=1), base_model("base")
+    trainer.fit(model := CausalLM(base), datamodule=text(ADDED))
+    trainer.save_checkpoint("1.ckpt")
+    with pytest.raises(UserError, match="in that order"):
+        quiet_trainer(max_steps=2).fit(CausalLM(base), text(ADDED[::-1]), ckpt_path="1.ckpt")
+    with pytest.raises(UserError, match="in that order"):
+        quiet_trainer().validate(CausalLM.load_from_checkpoint("1.ckpt"), text(ADDED[::-1]))
+    with pytest.raises(UserError, match="Start a new run"):
+        quiet_trainer(max_steps=2).fit(CausalLM(base), text([*ADDED, "<x>"]), ckpt_path="1.ckpt")
+    quiet_trainer(max_steps=1).fit(CausalLM.load_from_checkpoint("1.ckpt"), text([*ADDED, "<x>"]))
+    sums = plain_sums(model.eval(), (data := chats(tokenizer=base)).val_dataset).sum(0)
+    result = evaluate_perplexity(model, base, Slice("held", data=data, split="val"))["held"]
+    assert result.loss == pytest.approx(float(sums[0] / sums[2]))
+
+
+def test_a_model_that_was_given_only_the_loader_saves_its_tokenizer():
+    data = chats(tokenizer=base_model("base"))
+    model = CausalLM("base", vocab_size=data.vocab_size)
+    quiet_trainer(max_steps=1).fit(model, data.train_dataloader())
+    model.save_pretrained("out")
+    saved = AutoTokenizer.from_pretrained("out")
+    assert (saved.tokenize(ADDED[1]), saved.chat_template) == (ADDED[1:], CHATML.read_text())
 
 
 def fit_sharded(base, how, folder):

@@ -306,6 +306,9 @@ def test_training_goes_on_as_without_it(text_file):
     assert best.best_model_score == pytest.approx(wanted.metrics["acc_norm"])
     difference = trainer.callback_metrics["tasks/choice/bits_per_byte_difference"]
     assert difference == pytest.approx(wanted.difference["bits_per_byte"])
+    ends = [trainer.callback_metrics[f"{key}_difference_{end}"] for end in ("low", "high")]
+    assert ends == pytest.approx(wanted.difference_interval["acc_norm"])
+    assert trainer.callback_metrics[f"{key}_stderr"] == pytest.approx(wanted.stderr["acc_norm"])
 
 
 def fit_on(ranks, strategy, path, text):
@@ -386,7 +389,7 @@ def test_the_commands(text_file, cache, capsys, monkeypatch):
     run("prepare", write_config(source, callbacks=callbacks))
     monkeypatch.setattr(datasets, "load_dataset", None)
     run("fit", "--config=run.yaml")
-    assert len(logged("tasks/choice/acc")) == 2
+    assert len(logged("tasks/choice/acc")) == 3  # before the first step too
     for steps in (1, 2):
         trainer = quiet_trainer(max_steps=steps)
         trainer.fit(model := module(), datamodule=data(text_file))

@@ -185,6 +185,25 @@ def test_inspect_shows_the_rows_as_trained_and_a_restart_has_the_same(capsys):
     assert re.sub("⟦.*?⟧", "", capsys.readouterr().out).endswith(f"    {data.decode(row)}\n")
 
 
+def test_an_export_and_a_checkpoint_keep_it(text_file):
+    def data(markers=MARKERS):
+        options = {"tokenizer": "byte", "seq_len": 32, "special_tokens": markers}
+        return TextFilesDM(text_file, infill=FillInMiddle(1), **options)
+
+    data().export("tokens")
+    assert next(TokenFilesDM("tokens").iter_batches())["labels"].equal(
+        next(data().iter_batches())["labels"]
+    )
+    model = CausalLM({"model_type": "gpt2", "n_layer": 1, "n_head": 1, "n_embd": 8}, vocab_size=260)
+    (trainer := quiet_trainer(max_steps=1)).fit(model, trained := data())
+    trainer.save_checkpoint("1.ckpt")
+    again = TextFilesDM.load_from_checkpoint("1.ckpt")
+    assert next(again.iter_batches())["labels"].equal(next(trained.iter_batches())["labels"])
+    (swapped := data(MARKERS[::-1])).load_state_dict(trained.state_dict())
+    with pytest.raises(ValueError, match="with the ids"):
+        next(swapped.iter_batches())
+
+
 def test_refusals(text_file):
     with pytest.raises(ValueError, match=re.escape(f"special_tokens={MARKERS}")):
         TextFilesDM(text_file, tokenizer="byte", infill=FillInMiddle()).setup()
@@ -222,4 +241,4 @@ def test_a_model_learns_to_fill_in_the_middle():
         )
 
     assert filled(FillInMiddle(1, 0)) >= 0.9
-    assert filled(None) == 0
+    assert filled(None) <= 0.5  # A guess is right one time in four.

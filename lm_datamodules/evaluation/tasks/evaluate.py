@@ -25,6 +25,8 @@ from .trees import Forest, RequestScorer
 
 # The harness's, for a model that states no context.
 _SEQ_LEN = 2048
+# Of a metric's keys in the logs.
+_ENDINGS = "", "_stderr", "_difference", "_difference_low", "_difference_high"
 
 
 def evaluate_tasks(
@@ -78,8 +80,8 @@ class TasksCallback(ScoringCallback):
     """Logs `tasks/<task>/<metric>`: the harness's metrics, and the right answers' `bits_per_byte`.
 
     It runs when `PerplexityCallback` does, and training goes on exactly as it would without it.
-    With a reference, it also logs `tasks/<task>/<metric>_difference`. The arguments are those of
-    `evaluate_tasks` and of `PerplexityCallback`.
+    It also logs `<metric>_stderr` and, with a reference, `<metric>_difference` and the ends of its
+    interval. The arguments are those of `evaluate_tasks` and of `PerplexityCallback`.
 
     Attributes:
         results: The latest result for each task and group, by name.
@@ -119,7 +121,7 @@ class TasksCallback(ScoringCallback):
             f"{self._prefix}/{name}/{metric}{end}": name in shown and metric + end == BITS
             for name in (*asked.specs, *asked.tasks, *asked.groups)
             for metric in metrics
-            for end in ("", "_difference")
+            for end in _ENDINGS
         }
 
     def _start_scoring(self, scorer: Scorer, datamodule: object) -> None:
@@ -132,9 +134,16 @@ class TasksCallback(ScoringCallback):
         return {
             f"{self._prefix}/{name}/{metric}{end}": value
             for name, result in self.results.items()
-            for end, values in (("", result.metrics), ("_difference", result.difference))
+            for end, values in zip(_ENDINGS, _figures(result), strict=True)
             for metric, value in values.items()
         }
+
+
+def _figures(result: TaskResult) -> tuple[dict[str, float], ...]:
+    low, high = (
+        {name: ends[i] for name, ends in result.difference_interval.items()} for i in (0, 1)
+    )
+    return result.metrics, result.stderr, result.difference, low, high
 
 
 class TaskEvaluation:
