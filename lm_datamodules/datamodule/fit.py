@@ -20,6 +20,7 @@ from ..loading.samplers import Epochs, EpochSampler
 from ..loading.segments import Cursor, EpochSegment, Pace
 from ..loading.state import DataState
 from ..model.checkpoints import resumed_epoch, state_in
+from ..reporting import counted
 
 
 class Fit(ABC):
@@ -124,7 +125,8 @@ class EpochFit(Fit):
         if isinstance(last := state.segments[-1], EpochSegment):
             before, now = (one.global_batch * one.accumulation for one in (last.pace, pace))
             if before != now:
-                tell(f"From step {plan.step:,}, a step has {now:,} rows in place of {before:,}.")
+                rows = counted(now, "row")
+                tell(f"From step {plan.step:,}, a step has {rows} in place of {before:,}.")
         plan.schedule(pace, epoch=epoch, epoch_rows=epoch_rows)
         cursor = plan.cursor(plan.step)
         self._owes_epoch_end = cursor.epoch > epoch

@@ -53,6 +53,13 @@ def stopped(path):
     return "3.ckpt"
 
 
+def test_a_step_of_another_size_is_logged(path, stopped, caplog):
+    fit(numbered_data(path, batch_size=1), stopped, max_steps=4, accumulate_grad_batches=2)
+    assert "a step has" not in caplog.text
+    fit(numbered_data(path, batch_size=1), stopped, max_steps=4)
+    assert "From step 3, a step has 1 row in place of 2." in caplog.text
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
