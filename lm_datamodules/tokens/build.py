@@ -207,6 +207,8 @@ def _worker_pool(recipe: Recipe, pending: list[Part]) -> Any:
     threads = str(-(-cores // workers))
     return loky.ProcessPoolExecutor(
         workers,
+        # By its name, it may be that of the copy of loky that joblib brings.
+        context=loky.backend.context.LokyContext(),
         timeout=_IDLE_SECONDS,
         # Ctrl-C is for the caller, which then stops its workers.
         initializer=signal.signal,

@@ -57,9 +57,16 @@ def test_a_fit_ends_as_the_unbroken_one(web, tmp_path, caplog, monkeypatch, outa
         (trainer := quiet_trainer(max_steps=20)).fit(model := Recorder(record), data)
         return model.table.tolist()
 
+    def come_back():
+        # A busy machine may not have sent a request yet.
+        deadline = time.monotonic() + 30
+        while "is not available" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.05)
+        web.set()
+
     def go_down():
         web.set(**OUTAGES[outage])
-        threading.Timer(1.2, web.set).start()
+        threading.Timer(1.2, come_back).start()
 
     assert fit(f"{web.url}/ids.bin", go_down) == fit(tmp_path / "ids.bin", lambda: None)
     start, end = (line for line in said(caplog) if line.startswith(f"{web.url} is "))

@@ -63,6 +63,7 @@ def test_a_bad_row_gives_the_usual_error(text, workers):
 
 
 def test_the_job_outlives_its_workers(text, workers, monkeypatch, caplog):
+    loky.backend.resource_tracker.ensure_running()  # a process too, but no worker
     monkeypatch.setenv("PYTHONHASHSEED", "no number, so Python does not start")
     pooled = shards(text, "pooled")
     assert "A worker process failed" in caplog.text
