@@ -5,6 +5,7 @@ import os
 
 import loky
 import pytest
+from loky.backend import resource_tracker
 
 from lm_datamodules import TextFilesDM
 from lm_datamodules.errors import UserError
@@ -63,7 +64,7 @@ def test_a_bad_row_gives_the_usual_error(text, workers):
 
 
 def test_the_job_outlives_its_workers(text, workers, monkeypatch, caplog):
-    loky.backend.resource_tracker.ensure_running()  # a process too, but no worker
+    resource_tracker.ensure_running()  # a process too, but no worker
     monkeypatch.setenv("PYTHONHASHSEED", "no number, so Python does not start")
     pooled = shards(text, "pooled")
     assert "A worker process failed" in caplog.text
