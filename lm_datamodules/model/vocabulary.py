@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedModel
@@ -25,6 +26,8 @@ CacheDir = str | os.PathLike[str] | None
 _FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _MARKER = re.compile(rb"<.+>|\[.+\]")
 _NOTE = "_lm_datamodules_tokenizer"
+# Each model's own tokenizer, by name. Loading takes a second, and a model is scored many times.
+_LOADED: WeakKeyDictionary[Any, dict[str, Tokenizer]] = WeakKeyDictionary()
 _ON_PURPOSE = "To use another vocabulary on purpose, pass allow_other_tokenizer=True."
 
 
@@ -120,8 +123,11 @@ def load_own_tokenizer(module: Model, cache: CacheDir = None) -> Tokenizer | Non
     """The model's own tokenizer, to compare with. None if it cannot be had."""
     if (name := own_tokenizer(module, cache)) is None:
         return None
+    loaded = _LOADED.setdefault(_main_transformer(module), {})
     try:
-        return load_shared_tokenizer(name, cache_root(cache))
+        if name not in loaded:
+            loaded[name] = load_shared_tokenizer(name, cache_root(cache))
+        return loaded[name]
     except UserError as error:
         tell(f"The tokenizer of {name} is not at hand ({first_line(error.__cause__ or error)}).")
         return None
