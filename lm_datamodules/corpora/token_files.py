@@ -17,7 +17,7 @@ from ..tokenization import Tokenizer, TokenizerLike
 from ..tokenization.base import CharTokenizer
 from ..tokens import TokenStore
 from ..tokens.corpus import Corpus
-from ..tokens.export_format import MANIFEST, MIXTURE, OWN, STARTED, Export, folder_at
+from ..tokens.export_format import MANIFEST, MIXTURE, OWN, ROW_OPTIONS, STARTED, Export, folder_at
 from ..tokens.foreign import open_splits, share_of_each, store_of
 from ..tokens.foreign_formats import SUFFIXES, TokenFile, parse_dtype
 from ..tokens.splits import SplitRange
@@ -78,9 +78,10 @@ class TokenFilesDM(LMDataModule):
     def _defaults_for(self, chosen: Mapping[str, Any]) -> Mapping[str, Any]:
         if self._export is None:
             return {}
-        names = "seq_len", "batch_format", "chunking", "eval_chunking", "infill"
         rows = self._export.manifest.rows
-        return {name: rows.get(name) for name in names} | {"tokenizer": self._export.tokenizer}
+        return {name: rows.get(name) for name in ROW_OPTIONS} | {
+            "tokenizer": self._export.tokenizer
+        }
 
     def _resolve(self, given: Mapping[str, Any]) -> Options:
         # An export never changes, so one that was found is not read again.

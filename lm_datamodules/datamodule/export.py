@@ -9,7 +9,7 @@ from ..loading.serialization import serialize
 from ..reporting import log
 from ..tokens import TokenStore
 from ..tokens.export import FORMATS, Original, export_corpus, export_mixture
-from ..tokens.export_format import folder_at
+from ..tokens.export_format import ROW_OPTIONS, folder_at
 
 
 def export_data(
@@ -53,6 +53,5 @@ def export_data(
 
 
 def _original(source: DataSource) -> Original:
-    names = "seq_len", "batch_format", "chunking", "eval_chunking", "infill"
-    rows = {name: serialize(one) for name in names if (one := getattr(source.options, name))}
+    rows = {name: serialize(one) for name in ROW_OPTIONS if (one := getattr(source.options, name))}
     return Original(source.log.name, source.corpus, rows)

@@ -94,6 +94,8 @@ MANIFEST = "lm-datamodules.json"
 # Written first. It tells an interrupted export from a folder of other data.
 STARTED = "lm-datamodules-started.json"
 OWN, MIXTURE = "lm-datamodules", "mixture"
+# The DataModule's keywords that a manifest's `rows` keeps, as the defaults of its reader.
+ROW_OPTIONS = "seq_len", "batch_format", "chunking", "eval_chunking", "infill"
 NAME_PATTERN = r"^\w[\w.+-]*\Z"
 
 Name = Annotated[str, msgspec.Meta(pattern=NAME_PATTERN)]
